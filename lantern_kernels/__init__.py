@@ -1,0 +1,1 @@
+"""Fused verification of speculative drafts. The names in `__all__` and `adapters` are public."""

@@ -1,0 +1,1 @@
+"""Launchers over the compiled extension."""

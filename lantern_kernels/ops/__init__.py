@@ -1,0 +1,1 @@
+"""One file an operation: its signature, its checks and its registration."""

@@ -1,0 +1,39 @@
+"""Argument checks that read no tensor's contents. Every error names its argument."""
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+INDICES = (torch.int64, torch.int32)
+
+MAX_NODES = 256
+MAX_VOCABULARY = 262_144
+MAX_NEIGHBORS = 4096
+
+
+def tensor(
+    name: str,
+    value: object,
+    dtypes: tuple[torch.dtype, ...],
+    shape: tuple[int, ...] | None = None,
+    device: torch.device | None = None,
+) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.dtype not in dtypes:
+        allowed = " or ".join(str(dtype) for dtype in dtypes)
+        raise TypeError(f"{name} must be {allowed}, not {value.dtype}")
+    if shape is not None and value.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(value.shape)}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but the other inputs are on {device}")
+
+
+def integer(name: str, value: object, least: int, most: int | None = None) -> int:
+    if isinstance(value, bool | float | Tensor) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    number = value if isinstance(value, int) else value.__index__()
+    if number < least or (most is not None and number > most):
+        bounds = f"at least {least}" if most is None else f"between {least} and {most}"
+        raise ValueError(f"{name} must be {bounds}, not {number}")
+    return number

@@ -1,0 +1,23 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("gaudi") and not importlib.util.find_spec("habana_frameworks"):
+        pytest.skip("needs a Gaudi card")
+
+
+@pytest.fixture
+def device():
+    """A GPU if there is one. Otherwise the kernels take CPU tensors, interpreted or emulated."""
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,3 +22,12 @@ def pytest_runtest_setup(item):
 def device():
     """A GPU if there is one. Otherwise the kernels take CPU tensors, interpreted or emulated."""
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def conformance():
+    """The folder of real decoding steps and checkpoints, which is too large to ship."""
+    folder = os.environ.get("LANTERN_CONFORMANCE")
+    if not folder:
+        pytest.skip("set LANTERN_CONFORMANCE to the folder of conformance data")
+    return Path(folder)

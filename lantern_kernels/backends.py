@@ -43,7 +43,8 @@ def choose(operation: str, fused: tuple[str, ...], backend: str, device: torch.d
             reason = why_not(name, device)
             if reason is None:
                 return name
-            warnings.warn(f"{operation} falls back from the {name} back end: {reason}", stacklevel=2)
+            message = f"{operation} falls back from the {name} back end: {reason}"
+            warnings.warn(message, stacklevel=2)
         return "reference"
     if backend not in NAMES:
         raise ValueError(f"backend must be 'auto' or one of {NAMES}, not {backend!r}")
@@ -55,3 +56,16 @@ def choose(operation: str, fused: tuple[str, ...], backend: str, device: torch.d
     if reason is not None:
         raise RuntimeError(f"the {backend} back end cannot run {operation}: {reason}")
     return backend
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """Kernels size their grids by this. Interpreted on a CPU, they run an H100's schedules."""
+    if device.type != "cuda":
+        return 132
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def block_per_node(batch: int, nodes: int, device: torch.device) -> bool:
+    """Whether `verify` should judge all nodes at once, or only those on each request's path."""
+    return nodes > 1 and 2 * batch * nodes <= 3 * multiprocessors(device)

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import emulator
+
+from lantern_kernels import backends
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -31,3 +34,32 @@ def conformance():
     if not folder:
         pytest.skip("set LANTERN_CONFORMANCE to the folder of conformance data")
     return Path(folder)
+
+
+@pytest.fixture(params=["reference", "triton", "cuda"])
+def backend(request, device, monkeypatch):
+    if request.param == "cuda" and device.type == "cpu":
+        emulator.install(monkeypatch)
+    yield request.param
+    backends.choose.cache_clear()
+
+
+@pytest.fixture(params=["reference", "triton"])
+def triton_or_reference(request):
+    """For the operations that have no CUDA C++ kernel."""
+    return request.param
+
+
+@pytest.fixture(params=["block per node", "block per request"])
+def schedule(request, backend, monkeypatch):
+    """Forces each of the fused kernels' schedules in turn."""
+    per_node = request.param == "block per node"
+    monkeypatch.setattr(backends, "block_per_node", lambda *_: per_node)
+
+
+def pytest_collection_modifyitems(items):
+    def redundant(item):  # the reference has no schedules
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        return params.get("backend") == "reference" and params.get("schedule") == "block per node"
+
+    items[:] = [item for item in items if not redundant(item)]

@@ -1,0 +1,100 @@
+// The Python module. It knows nothing of torch: lantern_kernels/cuda describes each tensor with
+// plain numbers, so one build serves every torch version.
+#include <pybind11/pybind11.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "params.h"
+
+namespace py = pybind11;
+using namespace lantern;
+
+namespace {
+
+template <class T>
+T item(py::handle tuple, Py_ssize_t index) {
+  PyObject* found = PyTuple_GetItem(tuple.ptr(), index);
+  if (!found) throw py::error_already_set();
+  return py::handle(found).cast<T>();
+}
+
+// None, a number, or (address, dtype, strides).
+View view(py::handle object) {
+  View result{};
+  if (PyTuple_Check(object.ptr())) {
+    result.data = reinterpret_cast<const char*>(item<uintptr_t>(object, 0));
+    result.dtype = item<int>(object, 1);
+    const auto strides = item<py::tuple>(object, 2);
+    for (size_t i = 0; i < strides.size() && i < 3; ++i) result.stride[i] = item<int64_t>(strides, i);
+  } else if (!object.is_none()) {
+    result.number = object.cast<float>();
+  }
+  return result;
+}
+
+View view(py::handle tuple, Py_ssize_t index) { return view(item<py::object>(tuple, index)); }
+
+// The tuples list each struct's fields in order.
+Logits logits_of(const py::tuple& t) {
+  return {view(t, 0), view(t, 1),      view(t, 2),      view(t, 3),      view(t, 4),
+          view(t, 5), item<int>(t, 6), item<int>(t, 7), item<int>(t, 8), item<int>(t, 9)};
+}
+
+Rule rule_of(const py::tuple& t) {
+  return {view(t, 0),      view(t, 1),          item<int>(t, 2),
+          item<int>(t, 3), item<int64_t>(t, 4), item<int64_t>(t, 5)};
+}
+
+Place place_of(const py::tuple& t) {
+  return {item<int>(t, 0), reinterpret_cast<void*>(item<uintptr_t>(t, 1))};
+}
+
+void check(const char* operation, const char* error) {
+  if (error) throw std::runtime_error(std::string(operation) + " could not launch: " + error);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.def("probe", [](int device) {
+    const char* error = probe(device);
+    return std::string(error ? error : "");
+  });
+
+  module.def("verify", [](py::tuple logits, py::tuple rule, py::object tokens, py::object parents,
+                          py::object uniforms, py::object draft_probs, int max_depth,
+                          int max_children, uintptr_t out, uintptr_t scratch, py::tuple place) {
+    const VerifyParams params{logits_of(logits),
+                              rule_of(rule),
+                              view(tokens),
+                              view(parents),
+                              view(uniforms),
+                              view(draft_probs),
+                              max_depth,
+                              max_children,
+                              reinterpret_cast<int64_t*>(out),
+                              reinterpret_cast<unsigned long long*>(scratch)};
+    check("verify", verify(params, place_of(place)));
+  });
+
+  module.def("distribution", [](py::tuple logits, int vocabulary, uintptr_t out, py::tuple place) {
+    const DistributionParams params{logits_of(logits), vocabulary, reinterpret_cast<float*>(out)};
+    check("distribution", distribution(params, place_of(place)));
+  });
+
+  module.def("aggregate", [](py::object probs, py::object tokens, py::tuple rule, int batch,
+                             int rows, int width, int candidates, uintptr_t mass, uintptr_t count,
+                             py::tuple place) {
+    const AggregateParams params{view(probs),
+                                 view(tokens),
+                                 rule_of(rule),
+                                 batch,
+                                 rows,
+                                 width,
+                                 candidates,
+                                 reinterpret_cast<float*>(mass),
+                                 reinterpret_cast<int64_t*>(count)};
+    check("aggregate", aggregate(params, place_of(place)));
+  });
+}

@@ -1,0 +1,74 @@
+// What the bindings hand to the kernels: raw pointers, strides and numbers.
+#pragma once
+
+#include <cstdint>
+
+namespace lantern {
+
+// lantern_kernels has the same numbers in cuda/arguments.py, rules.py and verdict.py.
+enum Dtype { kFloat32, kBFloat16, kFloat16, kInt32, kInt64 };
+enum RuleKind { kExact, kLantern, kLanternPP, kBoundedTV };
+enum Status { kOk, kBadParameter, kBadTree, kBadToken, kBadLogits };
+
+constexpr int kMaxNodes = 256;
+
+// A tensor of up to three dimensions. Without data it is absent, or `number` for every request.
+struct View {
+  const char* data;
+  int64_t stride[3];  // in elements
+  int dtype;
+  float number;
+};
+
+// Logits [B,R,V], of which the kernels read `width` columns from `first`. Below, a "column" is a
+// token less `first`.
+struct Logits {
+  View cond, uncond;
+  View cfg_scale, temperature, top_k, top_p;  // [B]
+  int batch, rows, first, width;
+};
+
+struct Rule {
+  View table;  // [codes,k]; row j and entry j mean column j + shift
+  View value;  // [B]: delta or the ratio
+  int kind, k;
+  int64_t codes, shift;
+};
+
+struct VerifyParams {
+  Logits logits;
+  Rule rule;
+  View tokens, parents, uniforms;  // [B,N]
+  View draft_probs;                // [B,N,V]
+  int max_depth, max_children;
+  int64_t* out;  // tokens [B,N], nodes [B,N], length [B], relaxed [B], status [B]
+  // B * (N + 1) words of any contents for a block per node, or null for a block per request.
+  unsigned long long* scratch;
+};
+
+struct DistributionParams {
+  Logits logits;
+  int vocabulary;
+  float* out;  // [B,R,vocabulary]
+};
+
+struct AggregateParams {
+  View probs, tokens;  // [B,R,V] and [B,R,M]
+  Rule rule;
+  int batch, rows, width, candidates;
+  float* mass;  // [B,R,M]
+  int64_t* count;
+};
+
+struct Place {
+  int device;
+  void* stream;
+};
+
+// Each returns null or CUDA's description of the error. None allocates or synchronises.
+const char* probe(int device);
+const char* verify(const VerifyParams& params, Place place);
+const char* distribution(const DistributionParams& params, Place place);
+const char* aggregate(const AggregateParams& params, Place place);
+
+}  // namespace lantern

@@ -1,0 +1,5 @@
+"""Other decoders' calling conventions, translated to `verify`. docs/adapters.md shows each."""
+
+from . import eagle, sglang, transformers
+
+__all__ = ["eagle", "sglang", "transformers"]

@@ -1,0 +1,55 @@
+"""The verification step of transformers' assisted generation."""
+
+import torch
+from torch import Tensor
+
+from .. import checks
+from ..ops.verify import verify
+from ..rules import Exact, Rule
+
+__all__ = ["speculative_sampling"]
+
+_EXACT = Exact()
+
+
+def speculative_sampling(
+    candidate_input_ids: Tensor,
+    candidate_logits: Tensor | None,
+    candidate_length: int,
+    new_logits: Tensor,
+    is_done_candidate: bool | Tensor = False,
+    *,
+    assistant_ensemble_weight: float | None = None,
+    rule: Rule = _EXACT,
+    do_sample: bool = True,
+) -> tuple[Tensor, int]:
+    """Stands in for `transformers.generation.utils._speculative_sampling`. Raises on a fault.
+
+    Args:
+        candidate_input_ids: [1,T], ending in the `candidate_length` drafts.
+        candidate_logits: [1,candidate_length,V], which they were sampled from; None if chosen.
+        new_logits: [1,candidate_length+1,V], after the logits processors.
+        is_done_candidate: the drafts end the sequence, so no token may follow the last.
+
+    Returns the new tokens [1,n_matches+1], and n_matches.
+    """
+    if assistant_ensemble_weight is not None:
+        raise ValueError("assistant_ensemble_weight is not supported; relax with a rule instead")
+    checks.tensor("new_logits", new_logits, checks.FLOATS, layout="[1,N,V]")
+    checks.tensor(
+        "new_logits", new_logits, checks.FLOATS, (1, candidate_length + 1, new_logits.shape[2])
+    )
+    checks.tensor("candidate_input_ids", candidate_input_ids, checks.INDICES, layout="[1,T]")
+    drafts = candidate_input_ids[:, candidate_input_ids.shape[1] - candidate_length :]
+    draft_probs = None
+    if candidate_logits is not None and do_sample:
+        draft_probs = candidate_logits.to(new_logits.device, torch.float32).softmax(-1)
+        draft_probs = torch.nn.functional.pad(draft_probs, (0, 0, 0, 1))
+    tokens = torch.nn.functional.pad(drafts.to(new_logits.device), (1, 0))
+    verdict = verify(
+        new_logits, tokens, rule=rule, draft_probs=draft_probs, temperature=float(do_sample)
+    )
+    length = len(verdict.tolist()[0])
+    if is_done_candidate and length > candidate_length > 0:
+        length -= 1
+    return verdict.tokens[:, :length], length - 1

@@ -1,0 +1,45 @@
+"""Bounded aggregation on its own, for decoders that keep their acceptance loop."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import checks, rules
+from ..reference import aggregate as reference
+from . import library
+from .rows import as_rows, check_beside
+
+
+def _fake(probs: Tensor, tokens: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    mass = probs.new_empty(tokens.shape, dtype=torch.float32)
+    return mass, torch.empty_like(mass, dtype=torch.int64)
+
+
+_call = library.define(
+    "aggregate(Tensor probs, Tensor tokens, Tensor? neighbors, Tensor? budgets, float budget, "
+    "int rule, SymInt offset, str backend) -> (Tensor, Tensor)",
+    reference.aggregate,
+    _fake,
+    ("cuda", "triton"),
+)
+
+
+def aggregate(
+    probs: Tensor, tokens: Tensor, rule: rules.Rule, *, backend: str = "auto"
+) -> tuple[Tensor, Tensor]:
+    """Pools each of `tokens` [...,M] with its neighbors under `probs` [...,V], independently.
+
+    Returns fp32 `mass`, the token's probability plus its pool's, and int64 `count`, the neighbors
+    in the pool, each [...,M]. A token outside the vocabulary, such as -1, gives zeros. A [B]
+    budget follows the first dimension, and one that is out of range gives NaN and 0.
+    """
+    checks.tensor("tokens", tokens, checks.INDICES, layout="[...,M]")
+    check_beside(probs, "tokens", tokens)
+    rules.check(rule)
+    rows = as_rows(probs)
+    neighbors, budgets, budget, offset = rule._arguments(rows.shape[0], probs.device)
+    mass, count = _call(
+        rows, as_rows(tokens), neighbors, budgets, budget, rule._kind, offset, backend
+    )
+    return mass.view(tokens.shape), count.view(tokens.shape)

@@ -1,0 +1,81 @@
+"""Pooling a token's neighbors within a budget."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import rules
+from .distribution import Setting, setting
+
+
+class Pooling(NamedTuple):
+    """A relaxed rule. Row j and entry j of `neighbors` mean column j + `shift`."""
+
+    kind: int
+    neighbors: Tensor
+    shift: int
+    value: Setting  # delta or the ratio
+
+    def budget(self, own: Tensor) -> Setting:
+        """For a first candidate of probability `own`, chosen and not sampled."""
+        return (self.value - 1) * own if self.kind == rules.LANTERN_PP else self.value
+
+    def lookup(self, tokens: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """Columns [...,k], with `width` for an entry outside the row; and who has neighbors."""
+        row = tokens - self.shift
+        listed = (row >= 0) & (row < len(self.neighbors))
+        entries = self.neighbors[torch.where(listed, row, 0)]
+        inside = (entries >= max(0, -self.shift)) & (entries < width - self.shift)
+        return torch.where(inside, entries + self.shift, width).long(), listed
+
+
+def read_rule(kind: int, neighbors: Tensor | None, shift: int, value: Setting) -> Pooling | None:
+    if neighbors is None or neighbors.numel() == 0:
+        return None
+    return Pooling(kind, neighbors, shift, value)
+
+
+def valid_budgets(kind: int, budgets: Tensor) -> Tensor:
+    if kind == rules.LANTERN_PP:
+        return (budgets >= 1) & budgets.isfinite()
+    return (budgets >= 0) & (budgets <= 1)
+
+
+def pool(masses: Tensor, budget: Setting, allowed: Tensor) -> tuple[Tensor, Tensor]:
+    """The mass [...] and members [...,k] of the longest prefix of `masses` within `budget`."""
+    running = masses.cumsum(-1)
+    members = running <= (budget[..., None] if isinstance(budget, Tensor) else budget)
+    members = members & allowed[..., None]
+    return torch.where(members, running, 0.0).amax(-1), members
+
+
+def pick(probs: Tensor, columns: Tensor) -> Tensor:
+    """`probs` [...,V] at `columns` [...,M], where column V holds 0."""
+    width = probs.shape[-1]
+    return torch.where(columns < width, probs.gather(-1, columns.clamp(max=width - 1)), 0.0)
+
+
+def aggregate(
+    probs: Tensor,
+    tokens: Tensor,
+    neighbors: Tensor | None,
+    budgets: Tensor | None,
+    budget: float,
+    kind: int,
+    offset: int,
+) -> tuple[Tensor, Tensor]:
+    width = probs.shape[-1]
+    real = (tokens >= 0) & (tokens < width)
+    tokens = torch.where(real, tokens, width).long()
+    mass, count = pick(probs, tokens).float(), torch.zeros_like(tokens)
+    rule = read_rule(kind, neighbors, offset, setting(budgets, budget))
+    if rule is not None:
+        columns, listed = rule.lookup(tokens, width)  # [B,R,M,k]
+        masses = pick(probs, columns.flatten(2)).float().reshape(columns.shape)
+        pooled, members = pool(masses, rule.budget(mass), real & listed)
+        mass, count = mass + pooled, members.sum(-1)
+    if budgets is not None:
+        valid = valid_budgets(kind, budgets)[:, None, None]
+        mass, count = torch.where(valid, mass, torch.nan), torch.where(valid, count, 0)
+    return mass.contiguous(), count.contiguous()

@@ -1,0 +1,98 @@
+"""Logits to probabilities. Rows are [B,R,V], and a setting is a number or [B,1,1]."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Setting = float | Tensor
+
+
+class Filters(NamedTuple):
+    cfg_scale: Setting
+    temperature: Setting
+    top_k: Setting
+    top_p: Setting
+
+
+def setting(tensor: Tensor | None, number: float) -> Setting:
+    return number if tensor is None else tensor.float()[:, None, None]
+
+
+def read_filters(
+    tensors: Sequence[Tensor | None], numbers: Sequence[float], guided: bool, like: Tensor
+) -> tuple[Filters, Tensor]:
+    """Also bool [B]: whether a request's own settings are in range."""
+    cfg_scale, temperature, top_k, top_p = tensors[:4]
+    valid = torch.ones(like.shape[0], dtype=torch.bool, device=like.device)
+    if cfg_scale is not None:
+        valid = valid & (cfg_scale.isfinite() if guided else cfg_scale == 1)
+    if temperature is not None:
+        valid = valid & temperature.isfinite() & (temperature >= 0)
+    if top_k is not None:
+        valid = valid & (top_k >= -1)
+    if top_p is not None:
+        valid = valid & (top_p > 0) & (top_p <= 1)
+    return Filters(*[setting(tensors[i], numbers[i]) for i in range(4)]), valid
+
+
+def guide(logits: Tensor, uncond: Tensor | None, cfg_scale: Setting) -> tuple[Tensor, Tensor]:
+    """z, with -inf at masked tokens, and bool [B,R]: whether the row is sound."""
+    z = cond = logits.float()
+    masked, sound = cond <= torch.finfo(logits.dtype).min, cond < torch.inf
+    if uncond is not None:
+        other = uncond.float()
+        masked = masked | (other <= torch.finfo(uncond.dtype).min)
+        # At a scale of 1, rounding in the general formula would part tokens that are tied.
+        if isinstance(cfg_scale, Tensor):
+            z = torch.where(cfg_scale == 1, cond, other + cfg_scale * (cond - other))
+        elif cfg_scale != 1:
+            z = other + cfg_scale * (cond - other)
+        sound = sound & (other < torch.inf) & (masked | (z.abs() < torch.inf))
+    return torch.where(masked, -torch.inf, z), sound.all(-1) & ~masked.all(-1)
+
+
+def softmax(z: Tensor, filters: Filters) -> Tensor:
+    """p. The filters compare z itself, since dividing by the temperature can only add ties."""
+    _, temperature, top_k, top_p = filters
+    width = z.shape[-1]
+    if isinstance(temperature, Tensor):
+        greedy = temperature == 0
+        temperature = torch.where(greedy, 1.0, temperature)
+        top_k, top_p = torch.where(greedy, 0.0, top_k), torch.where(greedy, 1.0, top_p)
+    elif temperature == 0:
+        temperature, top_k, top_p = 1.0, 0, 1.0
+    peak = z.amax(-1, keepdim=True)
+
+    if isinstance(top_k, Tensor):
+        rank = torch.where(top_k >= 1, top_k.clamp(max=width), width).long() - 1
+        floor = z.sort(-1, descending=True).values.gather(-1, rank.expand_as(peak))
+        z = torch.where(z >= floor, z, -torch.inf)
+    elif 1 <= top_k < width:
+        floor = z.topk(int(top_k), sorted=False).values.amin(-1, keepdim=True)
+        z = torch.where(z >= floor, z, -torch.inf)
+
+    if isinstance(top_p, Tensor) or top_p < 1:
+        ordered = z.sort(-1, descending=True).values
+        mass = ((ordered - peak) / temperature).softmax(-1).cumsum(-1)
+        likelier = F.pad(mass[..., :-1], (1, 0))
+        floor = torch.where((likelier < top_p) | (top_p >= 1), ordered, torch.inf)
+        z = torch.where(z >= floor.amin(-1, keepdim=True), z, -torch.inf)
+    return ((z - peak) / temperature).softmax(-1)
+
+
+def distribution(
+    logits: Tensor,
+    uncond: Tensor | None,
+    tensors: Sequence[Tensor | None],
+    numbers: Sequence[float],
+    lo: int,
+    hi: int,
+) -> Tensor:
+    filters, valid = read_filters(tensors, numbers, uncond is not None, logits)
+    uncond = None if uncond is None else uncond[..., lo:hi]
+    z, sound = guide(logits[..., lo:hi], uncond, filters.cfg_scale)
+    p = F.pad(softmax(z, filters), (lo, logits.shape[-1] - hi))
+    return torch.where((sound & valid[:, None])[..., None], p, torch.nan).contiguous()

@@ -1,0 +1,60 @@
+"""The walk at temperature 0, where several siblings can pass and the deepest path wins."""
+
+import torch
+from torch import Tensor
+
+from .aggregate import Pooling, pool
+from .drafts import Drafts, Rows, Walk, rows_of
+
+
+def _judge(
+    rows: Rows, drafts: Drafts, rule: Pooling | None, nodes: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Evaluates the rows of `nodes` [B,R]. Every result is [B,N].
+
+    For a node among them: its argmax, and whether its row is sound. For a child of one: whether
+    it is that argmax, and whether it passes.
+    """
+    z, sound = rows.guided(nodes)
+    width = z.shape[-1]
+    index = torch.arange(drafts.column.shape[1], device=z.device)
+    ids = torch.arange(width, dtype=torch.float32, device=z.device)
+    best = torch.where(z == z.amax(-1, keepdim=True), ids, width).amin(-1).long()
+    own = (index[:, None] == nodes[:, None]).float().argmax(-1)  # each node's place in `nodes`
+    above = own.gather(1, drafts.parent)
+    eligible = (rows_of(drafts.children, nodes) & sound[..., None]).any(1)
+    exact = passed = drafts.column == best.gather(1, above)
+    if rule is not None:
+        p = z.softmax(-1)
+        at = above * width + drafts.column
+        mine, unmasked = p.flatten(1).gather(1, at), z.flatten(1).gather(1, at) > -torch.inf
+        columns, listed = rule.lookup(drafts.column, width)  # [B,N,k]
+        at = above[..., None] * width + columns.clamp(max=width - 1)
+        masses = p.flatten(1).gather(1, at.flatten(1)).reshape(at.shape) * (columns < width)
+        budget = rule.budget(mine[:, None])
+        mass = pool(masses[:, None], budget, (listed & unmasked)[:, None])[0][:, 0]
+        passed = exact | ((mass > 0) & (mine + mass >= p.amax(-1).gather(1, above)))
+    return best.gather(1, own), sound.gather(1, own), exact & eligible, passed & eligible
+
+
+def walk(rows: Rows, drafts: Drafts, rule: Pooling | None, walking: Tensor, early: bool) -> Walk:
+    """With `early`, evaluates only the nodes that it reaches; a graph must evaluate all."""
+    nodes = drafts.column.shape[1]
+    index = torch.arange(nodes, device=walking.device)
+    root = (index == 0).expand_as(drafts.column)
+    if early:
+        best, sound, exact, passed = torch.zeros_like(drafts.column), root, root, root
+        level = root & walking
+        while level.any():
+            members, frontier = level.float().topk(int(level.sum(1).max()))
+            frontier = torch.where(members > 0, frontier, frontier[:, :1])
+            new_best, new_sound, new_exact, new_passed = _judge(rows, drafts, rule, frontier)
+            best, sound = torch.where(level, new_best, best), torch.where(level, new_sound, sound)
+            level = new_passed & level.gather(1, drafts.parent)
+            exact, passed = exact | (new_exact & level), passed | level
+    else:
+        best, sound, exact, passed = _judge(rows, drafts, rule, index.expand_as(root))
+    reached = ~(drafts.ancestors & ~(passed | root)[:, None]).any(2)
+    end = torch.where(reached, drafts.depth * nodes - index, -1).float().argmax(1, keepdim=True)
+    relaxed = (rows_of(drafts.ancestors, end) & ~(exact | root)[:, None]).sum(2)
+    return Walk(end, best.gather(1, end), relaxed, (sound | ~reached).all(1, keepdim=True))

@@ -1,0 +1,14 @@
+"""Whether the reference may look at a tensor's values to stop early."""
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+
+def may_read(x: Tensor, *, wait: bool = False) -> bool:
+    """True on a CPU, outside any tracer. With `wait`, also on CUDA outside a graph capture."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode() is not None:
+        return False
+    if type(x) is not Tensor:  # a fake tensor has no values
+        return False
+    return x.is_cpu or (wait and x.is_cuda and not torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,122 @@
+"""How much of its neighbors' probability a draft may pool. docs/verify.md defines each rule."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import checks
+
+EXACT, LANTERN, LANTERN_PP, BOUNDED_TV = range(4)  # csrc/params.h has the same numbers
+
+Table = Tensor | np.ndarray
+
+
+class Rule:
+    """The type of the four rules, for annotations. It cannot be extended."""
+
+    _kind: int
+
+    def _arguments(
+        self, batch: int, device: torch.device
+    ) -> tuple[Tensor | None, Tensor | None, float, int]:
+        """The table, the budget for each request or else for all, and the offset."""
+        return None, None, 0.0, 0
+
+
+class Exact(Rule):
+    """No pooling: the emitted tokens follow the target's distribution exactly."""
+
+    _kind = EXACT
+
+    def __repr__(self) -> str:
+        return "Exact()"
+
+
+class _Pooling(Rule):
+    _name = "delta"
+    _bounds = 0.0, 1.0, "between 0 and 1"
+
+    def __init__(self, neighbors: Table, value: float | Tensor, offset: int) -> None:
+        self._portable = isinstance(neighbors, np.ndarray)
+        if not isinstance(neighbors, (Tensor, np.ndarray)):
+            raise TypeError(f"neighbors must be a tensor or array, not {type(neighbors).__name__}")
+        if neighbors.ndim != 2 or neighbors.shape[1] > checks.MAX_NEIGHBORS:
+            raise ValueError(
+                f"neighbors must be [C,k] with k at most {checks.MAX_NEIGHBORS:,}, not "
+                f"{list(neighbors.shape)}; pass a slice such as neighbors[:, :1000]"
+            )
+        if isinstance(neighbors, np.ndarray):
+            if neighbors.dtype.kind not in "iu":
+                raise TypeError(f"neighbors must hold integers, not {neighbors.dtype}")
+            wide = not np.can_cast(neighbors.dtype, np.int32)
+            neighbors = torch.from_numpy(neighbors.astype(np.int64 if wide else np.int32))
+        elif neighbors.dtype == torch.uint16:
+            neighbors = neighbors.int()
+        checks.tensor("neighbors", neighbors, checks.INDICES)
+        if isinstance(value, Tensor):
+            checks.tensor(self._name, value, checks.FLOATS + checks.INDICES, layout="[B]")
+        else:
+            value = checks.number(self._name, value, *self._bounds)
+        self._table, self._value = neighbors, value
+        self._copies: dict[torch.device, Tensor] = {}
+        self._offset = checks.integer("offset", offset, 0, 2**30)
+
+    def _arguments(
+        self, batch: int, device: torch.device
+    ) -> tuple[Tensor | None, Tensor | None, float, int]:
+        table = self._table
+        if table.device != device:
+            if not self._portable:
+                checks.tensor("neighbors", table, checks.INDICES, None, device)
+            if device not in self._copies:
+                self._copies[device] = table.to(device)
+            table = self._copies[device]
+        if isinstance(self._value, Tensor):
+            checks.tensor(self._name, self._value, (self._value.dtype,), (batch,), device)
+            return table, self._value, 0.0, self._offset
+        return table, None, self._value, self._offset
+
+    def __repr__(self) -> str:
+        shape, value = list(self._table.shape), f"{self._name}={self._value}"
+        return f"{type(self).__name__}(neighbors={shape}, {value}, offset={self._offset})"
+
+
+class Lantern(_Pooling):
+    """LANTERN: each draft may pool up to `delta`.
+
+    `delta` bounds one candidate's distortion, not the emitted token's, which can be far larger
+    with many siblings or sampled drafts. Row j and entry j of `neighbors` [C,k] mean token
+    `offset` + j. A NumPy table is copied to the device on first use, so build the rule once.
+    """
+
+    _kind = LANTERN
+
+    def __init__(self, neighbors: Table, delta: float | Tensor, *, offset: int = 0) -> None:
+        super().__init__(neighbors, delta, offset)
+
+
+class LanternPP(_Pooling):
+    """LANTERN++: pooling may raise a draft's probability by a factor of up to `ratio`."""
+
+    _kind = LANTERN_PP
+    _name = "ratio"
+    _bounds = 1.0, checks.MAX_FLOAT, "finite and at least 1"
+
+    def __init__(self, neighbors: Table, ratio: float | Tensor, *, offset: int = 0) -> None:
+        super().__init__(neighbors, ratio, offset)
+
+
+class BoundedTV(_Pooling):
+    """Siblings share one budget, so each emitted token is within `delta` in total variation."""
+
+    _kind = BOUNDED_TV
+
+    def __init__(self, neighbors: Table, delta: float | Tensor, *, offset: int = 0) -> None:
+        super().__init__(neighbors, delta, offset)
+
+
+def check(rule: object) -> None:
+    if not isinstance(rule, (Exact, _Pooling)):
+        raise TypeError(
+            f"rule must be Exact(), Lantern(...), LanternPP(...) or BoundedTV(...), not {rule!r}"
+        )

@@ -1,0 +1,25 @@
+"""Finding the last program to finish, with an int64 of any contents. csrc/ticket.cuh says how."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+_TAG, _COUNT = constexpr(0x7FB5C3A96E1D8400), constexpr(511)
+
+
+@triton.jit
+def peek(word: tensor) -> tensor:
+    """Call early, so that the wait overlaps other work."""
+    return tl.load(word, volatile=True)
+
+
+@triton.jit
+def is_last(word: tensor, seen: tensor, programs: tensor) -> tensor:
+    """If true, what the others stored may be loaded with cache_modifier=".cg"."""
+    tag = tl.full((), _TAG, tl.int64)
+    # No branch on `seen`: each thread loaded its own, and they may differ.
+    tl.atomic_cas(word, seen, tl.where((seen >> 9) == (tag >> 9), seen, tag), sem="relaxed")
+    tl.debug_barrier()
+    last = (tl.atomic_add(word, 1, sem="acq_rel") & _COUNT) == programs - 1
+    tl.store(word, 0, last)
+    return last

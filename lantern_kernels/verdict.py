@@ -1,0 +1,86 @@
+"""What `verify` returns."""
+
+import enum
+
+from torch import Tensor
+from torch.utils import _pytree
+
+
+class Status(enum.IntEnum):
+    """A fault that only the device can see. The lowest that applies is reported."""
+
+    OK = 0
+    BAD_PARAMETER = 1
+    BAD_TREE = 2
+    BAD_TOKEN = 3
+    BAD_LOGITS = 4
+
+
+_CAUSES = {
+    Status.BAD_PARAMETER: "a per-request setting or a uniform is out of range",
+    Status.BAD_TREE: "a parent is not a lower index, or the tree exceeds its bounds",
+    Status.BAD_TOKEN: "a draft is outside the vocabulary or token_range",
+    Status.BAD_LOGITS: "a row of logits or draft_probs holds NaN, overflows or allows no token",
+}
+
+
+class Verdict:
+    """int64 tensors on the inputs' device. Only `verify` makes one."""
+
+    def __init__(self, packed: Tensor, batch: int, nodes: int) -> None:
+        # Five allocations would cost more host time than the launch, so the fields share one, in
+        # the order below, and a view is made only when it is asked for.
+        self._packed, self._batch, self._nodes = packed, batch, nodes
+
+    def _matrix(self, index: int) -> Tensor:
+        size = self._batch * self._nodes
+        return self._packed[index * size : (index + 1) * size].view(self._batch, self._nodes)
+
+    def _vector(self, index: int) -> Tensor:
+        start = (2 * self._nodes + index) * self._batch
+        return self._packed[start : start + self._batch]
+
+    @property
+    def tokens(self) -> Tensor:
+        """[B,N]: the accepted drafts, one fresh token, then -1."""
+        return self._matrix(0)
+
+    @property
+    def nodes(self) -> Tensor:
+        """[B,N]: the accepted path from the root, then -1. `tokens[i]` follows `nodes[i]`."""
+        return self._matrix(1)
+
+    @property
+    def length(self) -> Tensor:
+        """[B]: entries in `tokens` and `nodes`. At least 1, or 0 with a bad status."""
+        return self._vector(0)
+
+    @property
+    def relaxed(self) -> Tensor:
+        """[B]: accepted drafts that needed pooled mass."""
+        return self._vector(1)
+
+    @property
+    def status(self) -> Tensor:
+        """[B]: a `Status` for each request."""
+        return self._vector(2)
+
+    def tolist(self) -> list[list[int]]:
+        """Each request's tokens. Waits for the device, and raises ValueError on a bad status."""
+        host = Verdict(self._packed.cpu(), self._batch, self._nodes)
+        for request, code in enumerate(host.status.tolist()):
+            if code:
+                status = Status(code)
+                raise ValueError(f"request {request} has status {status.name}: {_CAUSES[status]}")
+        return [row[:n] for row, n in zip(host.tokens.tolist(), host.length.tolist(), strict=True)]
+
+    def __repr__(self) -> str:
+        names = ("tokens", "nodes", "length", "relaxed", "status")
+        return f"Verdict({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
+
+
+_pytree.register_pytree_node(
+    Verdict,
+    lambda verdict: ([verdict._packed], (verdict._batch, verdict._nodes)),
+    lambda leaves, sizes: Verdict(next(iter(leaves)), *sizes),
+)

@@ -1,0 +1,110 @@
+"""Every back end against known answers, the float64 loop and the reference."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.cases import Case, make_rule, random_case, results
+
+import lantern_kernels as lk
+
+EDGES = json.loads((Path(__file__).parent / "edges.json").read_text())
+
+
+def as_tuple(expected):
+    status = lk.Status[expected["status"]]
+    return expected["tokens"], expected["nodes"], expected["relaxed"], status
+
+
+def edge_case(edge):
+    def rows(values):
+        return values and torch.tensor([[[float(p) for p in row] for row in values]])
+
+    options = dict(edge["options"])
+    tokens, parents, uniforms = (torch.tensor([edge[k]]) for k in ("tokens", "parents", "uniforms"))
+    case = Case(rows(edge["probs"]).log(), tokens, parents, uniforms)
+    case.draft_probs = rows(options.pop("draft_probs", None))
+    if "uncond_probs" in options:
+        case.uncond_logits = rows(options.pop("uncond_probs")).log()
+    if "rule" in options:
+        case.rule, case.value = options.pop("rule"), options.pop("value")
+        case.neighbors = torch.tensor(options.pop("neighbors"))
+    case.settings = options
+    return case
+
+
+@pytest.mark.parametrize("edge", EDGES, ids=lambda edge: edge["name"])
+def test_edges(edge, backend, schedule, device):
+    assert results(edge_case(edge).run(backend, device)) == [as_tuple(edge["expected"])]
+
+
+def test_the_oracle_knows_the_edges():
+    for edge in EDGES:
+        case = edge_case(edge)
+        rows = [case.logits, case.uncond_logits, case.draft_probs]
+        logits, uncond, draft = (None if x is None else x[0].double().numpy() for x in rows)
+        tree = edge["tokens"], edge["parents"], edge["uniforms"]
+        assert case.oracle(0).verify(logits, *tree, uncond, draft) == as_tuple(edge["expected"])
+
+
+def compare(cases, backend, device):
+    """Returns the results that were not too close to call."""
+    compared, requests = [], 0
+    for seed, case in cases:
+        found = results(case.run(backend, device, random.Random(seed)))
+        reference = results(case.run("reference"))
+        for ours, plain, expected in zip(found, reference, case.expected(), strict=True):
+            requests += 1
+            if expected is not None:
+                assert ours == plain == expected, f"seed {seed}"
+                compared.append(expected)
+    assert len(compared) >= 0.7 * requests
+    return compared
+
+
+def test_random_requests(backend, schedule, device):
+    count = 40 if backend == "triton" and device.type == "cpu" else 300
+    compared = compare(((seed, random_case(seed)) for seed in range(count)), backend, device)
+    assert sum(len(tokens) > 2 for tokens, *_ in compared) > count / 10
+    assert sum(relaxed > 0 for _, _, relaxed, _ in compared) > count / 20
+
+
+@pytest.mark.parametrize(
+    ("nodes", "vocabulary", "k"),
+    [(256, 40, 8), (65, 9, 3), (6, 5000, 4096), (6, 16385, 1100), (4, 70_001, 30), (3, 262_144, 4)],
+)
+def test_large_sizes(nodes, vocabulary, k, backend, device):
+    count = 3 if backend == "triton" and device.type == "cpu" else 8
+    cases = [(seed, random_case(seed, 2, nodes, vocabulary, k)) for seed in range(50, 50 + count)]
+    for _, case in cases:
+        case.logits *= 2  # or, among so many tokens, most draws would be too close to call
+        case.settings["temperature"] *= 0.5
+    compare(cases, backend, device)
+
+
+@pytest.mark.parametrize("index", range(13))
+def test_real_steps(index, conformance, backend, device):
+    step = json.loads((conformance / "steps.json").read_text())[index]
+    data, kind = load_file(conformance / "steps.safetensors", device=str(device)), step["tree"]
+    head = data["head"].float()
+    logits, uncond = (data[f"{kind}.hidden"].float() @ head.T).unbind(1)
+    draft_probs = None
+    if kind == "static":
+        cond, other = (data["static.draft_hidden"].float() @ head.T).unbind(1)
+        draft_probs = (other + 3 * (cond - other)).softmax(-1)
+    neighbors = lk.proximity_table(data["codebook"], step["k"]) if step["k"] else None
+    verdict = lk.verify(
+        logits,
+        data[f"{kind}.tokens"],
+        data[f"{kind}.parents"],
+        rule=make_rule(step["rule"], neighbors, step["value"]),
+        draft_probs=draft_probs,
+        uncond_logits=uncond,
+        uniforms=data[f"uniforms.{index}"],
+        backend=backend,
+        **{name: step[name] for name in ("cfg_scale", "temperature", "top_k", "top_p")},
+    )
+    assert results(verdict) == [as_tuple(expected) for expected in step["expected"]]

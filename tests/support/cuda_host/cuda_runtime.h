@@ -1,0 +1,129 @@
+// As much of CUDA as csrc/ uses, so that a host compiler can build and run the real kernels.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+
+#define __host__
+#define __device__
+#define __global__
+#define __shared__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+
+using std::max;
+using std::min;
+
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+inline float2 make_float2(float x, float y) { return {x, y}; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+
+struct dim3 {
+  unsigned x;
+  dim3(unsigned x = 0) : x(x) {}
+};
+extern dim3 threadIdx, blockIdx;
+
+namespace host {
+
+constexpr int kSharedBytes = 99 * 1024;  // sm_86 and sm_89, the least among supported GPUs
+
+[[noreturn]] void fail(const char* why);
+void run(unsigned blocks, unsigned threads, size_t shared_bytes, std::function<void()> kernel);
+void block_barrier();
+const unsigned* exchange(unsigned value);  // every lane's value, once the whole warp has come
+
+template <class To, class From>
+To bits(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  std::memcpy(&result, &value, sizeof result);
+  return result;
+}
+
+template <class T, class Op>
+T update(T* at, Op op) {
+  const T old = *at;
+  *at = op(old);
+  return old;
+}
+
+}  // namespace host
+
+inline void __syncthreads() { host::block_barrier(); }
+inline void __threadfence() {}
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
+  const unsigned* lanes = host::exchange(host::bits<unsigned>(value));
+  return host::bits<T>(lanes[threadIdx.x % 32 ^ mask]);
+}
+
+template <class T>
+T __shfl_up_sync(unsigned, T value, unsigned by) {
+  const unsigned* lanes = host::exchange(host::bits<unsigned>(value));
+  return threadIdx.x % 32 < by ? value : host::bits<T>(lanes[threadIdx.x % 32 - by]);
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const unsigned* lanes = host::exchange(vote);
+  unsigned result = 0;
+  for (int lane = 0; lane < 32; ++lane) result |= lanes[lane] << lane;
+  return result;
+}
+
+template <class T>
+T __ldg(const T* at) {
+  if (reinterpret_cast<uintptr_t>(at) % sizeof(T)) host::fail("a misaligned load");
+  return *at;
+}
+template <class T> T __ldcg(const T* at) { return __ldg(at); }
+
+template <class T> T atomicAdd(T* at, T x) { return host::update(at, [=](T v) { return v + x; }); }
+template <class T> T atomicOr(T* at, T x) { return host::update(at, [=](T v) { return v | x; }); }
+template <class T> T atomicAnd(T* at, T x) { return host::update(at, [=](T v) { return v & x; }); }
+template <class T>
+T atomicCAS(T* at, T expected, T x) {
+  return host::update(at, [=](T v) { return v == expected ? x : v; });
+}
+
+inline float __uint_as_float(unsigned x) { return host::bits<float>(x); }
+inline unsigned __float_as_uint(float x) { return host::bits<unsigned>(x); }
+inline unsigned __float2uint_rn(float x) { return static_cast<unsigned>(std::nearbyint(x)); }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+enum { cudaDevAttrMaxSharedMemoryPerBlockOptin, cudaFuncAttributeMaxDynamicSharedMemorySize };
+struct cudaFuncAttributes {};
+using cudaStream_t = void*;
+
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration"; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) {
+  return *value = host::kSharedBytes, cudaSuccess;
+}
+template <class K> cudaError_t cudaFuncSetAttribute(K, int, int) { return cudaSuccess; }
+template <class K> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, K) { return cudaSuccess; }
+
+template <class Params>
+cudaError_t cudaLaunchKernel(void (*kernel)(Params), dim3 grid, dim3 block, void** arguments,
+                             size_t bytes, cudaStream_t) {
+  if (bytes > host::kSharedBytes || grid.x == 0) return cudaErrorInvalidConfiguration;
+  host::run(grid.x, block.x, bytes, [=] { kernel(*static_cast<Params*>(arguments[0])); });
+  return cudaSuccess;
+}

@@ -1,0 +1,76 @@
+"""LANTERN++'s tree: a fixed shape whose children are sampled without replacement."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import lantern_kernels as lk
+
+from ..batch import Batch
+from ..models.eagle import Eagle
+from .base import Draft
+from .eagle import EagleDrafter
+
+# The parents in the shape that LANTERN++'s authors use: 5, 13, 16, 14 and 9 drafts a level.
+DEFAULT_TREE = [
+    -1, 0, 0, 0, 0, 0,
+    1, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5,
+    6, 6, 6, 6, 7, 7, 7, 8, 8, 8, 9, 9, 10, 10, 11, 13,
+    19, 19, 19, 19, 20, 20, 20, 21, 21, 22, 23, 23, 24, 26,
+    35, 35, 35, 36, 36, 39, 39, 40, 42,
+]  # fmt: skip
+
+
+class _Level(NamedTuple):
+    """The nodes at one depth that have children. Only they pass through the network."""
+
+    nodes: Tensor  # [M]
+    above: Tensor  # [M]: each one's parent among the last level's
+    tree: lk.Tree  # all such nodes down to this depth
+    draws: int  # the most children that one has
+    children: Tensor  # the next depth's nodes, as places among the M * draws
+
+
+def _plan(tree: lk.Tree, device: torch.device) -> list[_Level]:
+    parents, depth = tree.parents.tolist(), tree.depth.tolist()
+    inner = sorted(set(parents[1:]))
+    links = [-1] + [inner.index(parents[node]) for node in inner[1:]]
+    levels, last = [], [-1]
+    for level in range(max(depth)):
+        nodes = [node for node in inner if depth[node] == level]
+        counts = [parents.count(node) for node in nodes]
+        places = [i * max(counts) + rank for i, count in enumerate(counts) for rank in range(count)]
+        above = [last.index(parents[node]) for node in nodes]
+        own = lk.Tree(links[: inner.index(nodes[-1]) + 1]).to(device)
+        a, b, c = (torch.tensor(x, device=device) for x in (nodes, above, places))
+        levels.append(_Level(a, b, own, max(counts), c))
+        last = nodes
+    return levels
+
+
+class Static(EagleDrafter):
+    def __init__(self, batch: Batch, network: Eagle, tree: lk.Tree) -> None:
+        model = batch.model
+        self.tree, self.levels = tree.to(model.device), _plan(tree, model.device)
+        self.nodes = len(tree.parents)
+        self.shares = [len(level.nodes) * level.draws for level in self.levels]
+        self.noise = sum(self.shares)
+        super().__init__(batch, network, len(self.levels), self.nodes)
+        self.probs = torch.zeros(batch.size, self.nodes, model.vocabulary, device=model.device)
+
+    def propose(self, uniforms: Tensor) -> Draft:
+        root, states, tokens = self.batch.last_index(), self.state, self.batch.last_token()
+        shares = uniforms.split(self.shares, 1)
+        for depth, (level, noise) in enumerate(zip(self.levels, shares, strict=True)):
+            if depth:
+                states = self.run(level.tree, root, tokens[:, level.nodes], states[:, level.above])
+            probs = self.probabilities(states, root + depth + 1)
+            if self.batch.greedy:
+                drawn = probs.topk(min(level.draws, probs.shape[2])).indices
+                drawn = torch.nn.functional.pad(drawn, (0, level.draws - drawn.shape[2]), value=-1)
+            else:
+                self.probs.index_copy_(1, level.nodes, probs)
+                drawn = lk.sample(probs, noise.unflatten(1, (-1, level.draws)))
+            tokens = torch.cat([tokens, drawn.flatten(1)[:, level.children]], 1)
+        return Draft(tokens, self.tree, self.tree, self.probs)

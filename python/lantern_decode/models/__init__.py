@@ -1,0 +1,1 @@
+"""Target models, their tokenizers, and the EAGLE network that drafts for them."""

@@ -1,0 +1,43 @@
+"""Emu3."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .shared_vocabulary import SharedVocabulary
+
+
+class Emu3(SharedVocabulary):
+    architecture = "Emu3ForConditionalGeneration"
+    cfg_scale, top_k = 3.0, 2048
+    needs_vq = False
+    vqmodel: Any
+
+    @classmethod
+    def wrap(cls, model: Any, tokenizer: Any, name: str, grid: int | None) -> Self:
+        row_end = [model.model.vocabulary_mapping.eol_token_id]
+        end = [tokenizer.eof_token, tokenizer.eoi_token, tokenizer.eos_token]
+        end = tokenizer.convert_tokens_to_ids(end)
+        wrapped = cls(model, model.model.text_model, tokenizer, grid or 90, row_end, end)
+        wrapped.vqmodel = model.model.vqmodel
+        return wrapped
+
+    def prompt_ids(self, prompt: str) -> tuple[list[int], list[int]]:
+        t = self.tokenizer
+        opening = f"{t.boi_token}{self.grid}*{self.grid}{t.image_wrapper_token}"
+        return self.text_ids(t.bos_token + prompt + opening), self.text_ids(t.bos_token + opening)
+
+    def codebook(self) -> Tensor:
+        return self.vqmodel.quantize.embedding.weight
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        return self.vqmodel.decode(self.to_grid(tokens))
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        sizes = torch.tensor([pixels.shape[2:]] * len(pixels))
+        found = self.vqmodel.encode(pixels.to(self.device), sizes, return_dict=True)
+        return self.from_grid(torch.stack(found.image_tokens))
+
+    def side(self) -> int:
+        return self.grid * self.vqmodel.spatial_scale_factor

@@ -26,15 +26,24 @@ def capture(step: Callable[[], T], device: torch.device | str) -> Callable[[], T
     if not callable(step):
         raise TypeError(f"step must be callable, not {type(step).__name__}")
     device = torch.device(device)
-    step = torch.no_grad()(step)
+    step = _without_gradients(step)
     if device.type == "cuda":
         return _cuda_graph(step, device)
     if device.type != "hpu":
-        return step
+        return lambda: _copy(step())
     hpu = importlib.import_module("habana_frameworks.torch.hpu")
     if os.environ.get("PT_HPU_LAZY_MODE") == "1":
         return _hpu_graph(step, hpu)
-    return torch.compile(step, backend="hpu_backend", dynamic=False)
+    compiled = torch.compile(step, backend="hpu_backend", dynamic=False)
+    return lambda: _copy(compiled())
+
+
+def _without_gradients(step: Callable[[], T]) -> Callable[[], T]:
+    def run() -> T:
+        with torch.no_grad():
+            return step()
+
+    return run
 
 
 def _copy(result: T) -> T:

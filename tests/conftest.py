@@ -1,12 +1,14 @@
 import importlib.util
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import emulator
 
 from lantern_kernels import backends
+from support import emulator
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -63,3 +65,50 @@ def pytest_collection_modifyitems(items):
         return params.get("backend") == "reference" and params.get("schedule") == "block per node"
 
     items[:] = [item for item in items if not redundant(item)]
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Returns a hub model's name once its files are here, and skips if they cannot be had."""
+    from lantern_decode.checkpoints import locate
+
+    def fetch(name):
+        try:
+            locate(name)
+        except FileNotFoundError as error:
+            pytest.skip(str(error))
+        return name
+
+    return fetch
+
+
+@pytest.fixture
+def lantern(capsys):
+    """Runs the command in this process. Returns what it printed, or its one line of complaint."""
+    from lantern_decode.cli.main import main
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        output, errors = capsys.readouterr()
+        assert status == int(fails), errors
+        assert not fails or errors.count("\n") == 1, errors
+        return errors if fails else output + errors
+
+    return run
+
+
+@pytest.fixture
+def torchrun():
+    def run(*arguments):
+        launch = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+        ]
+        command = [*launch, "--nproc-per-node=2", "-m", "lantern_decode", *map(str, arguments)]
+        subprocess.run(command, check=True, timeout=300)
+
+    return run

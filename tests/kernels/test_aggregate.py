@@ -3,10 +3,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from support.cases import FLOATS, make_rule, scatter
-from support.oracle import Oracle
 
 import lantern_kernels as lk
+from support.cases import FLOATS, make_rule, scatter
+from support.oracle import Oracle
 
 
 @pytest.mark.parametrize(("width", "k"), [(7, 3), (300, 100), (5000, 4096)])

@@ -3,9 +3,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support.cases import FLOATS, random_parents, scatter
 
 import lantern_kernels as lk
+from support.cases import FLOATS, random_parents, scatter
 
 
 def visible(parents, prefix, start, queries, slots):

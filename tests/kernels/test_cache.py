@@ -2,9 +2,9 @@ import random
 
 import pytest
 import torch
-from support.cases import FLOATS, scatter
 
 import lantern_kernels as lk
+from support.cases import FLOATS, scatter
 
 
 def test_the_accepted_path_moves_up(triton_or_reference, device):

@@ -3,10 +3,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from support.cases import float64, random_case, scatter
-from support.oracle import Oracle, Unsound
 
 import lantern_kernels as lk
+from support.cases import float64, random_case, scatter
+from support.oracle import Oracle, Unsound
 
 
 def test_random_rows(backend, device):

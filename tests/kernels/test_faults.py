@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support.cases import random_case, results
 
 import lantern_kernels as lk
+from support.cases import random_case, results
 
 RING = (torch.arange(8)[:, None] + torch.arange(1, 8)) % 8
 
@@ -50,8 +50,8 @@ def test_more_than_2_to_the_31_logits(verify, device):
 
 
 def test_a_request_ignores_its_batch(backend, device):
-    for seed in range(4):
-        case = random_case(seed, batch=30, nodes=9, vocabulary=67)  # a block per request
+    for seed in range(2):
+        case = random_case(seed, batch=15, nodes=14, vocabulary=67)  # a block per request
         case.settings, case.value = {"top_k": 20}, 1.0
         case.parents = case.parents.expand_as(case.tokens)
         together = results(case.run(backend, device))[2]

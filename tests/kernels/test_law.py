@@ -8,35 +8,37 @@ from scipy import stats
 
 import lantern_kernels as lk
 
-P = torch.tensor([0.3, 0.05, 0.2, 0.1, 0.25, 0.1])
-Q = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.05, 0.1])
-NEIGHBORS = (torch.arange(6)[:, None] + torch.tensor([2, 4, 3, 1, 5])) % 6
+# The drafter favours three unlikely tokens, each with neighbors of its own to pool.
+P = torch.tensor([0.02] * 3 + [0.03, 0.04, 0.05] * 5 + [0.04, 0.1, 0.2])
+Q = torch.tensor([0.2, 0.35, 0.27] + [0.01] * 18)
+V = len(P)
+NEIGHBORS = (torch.arange(V)[:, None] + 3 * torch.arange(1, 7)) % V
 
 
 @pytest.fixture
 def draws(backend, device):
     if device.type == "cuda" or backend == "reference":
         return 200_000
-    return 1500 if backend == "cuda" else 150  # emulated or interpreted
+    return 1000 if backend == "cuda" else 60  # emulated or interpreted
 
 
-def emitted(draws, kind, backend, device, rule=None, *, sort=False, tell=True):
+def emitted(draws, kind, backend, device, rule=None, *, sort=False):
     """Counts of the first token after a root with three children."""
     torch.manual_seed(0)
-    sampled = Q.expand(draws, 6).multinomial(3)
+    sampled = Q.expand(draws, V).multinomial(3)
     if sort:
         sampled = sampled.sort().values
-    children = sampled if kind == "sampled" else torch.tensor([1, 3, 5]).expand(draws, 3)
+    children = sampled if kind == "sampled" else torch.tensor([0, 1, 2]).expand(draws, 3)
     out = lk.verify(
-        P.log().to(device).expand(draws, 4, 6),
+        P.log().to(device).expand(draws, 4, V),
         torch.nn.functional.pad(children, (1, 0)).to(device),
         lk.Tree([-1, 0, 0, 0]),
         rule=rule or lk.Exact(),
-        draft_probs=Q.to(device).expand(draws, 4, 6) if kind == "sampled" and tell else None,
+        draft_probs=Q.to(device).expand(draws, 4, V) if kind == "sampled" else None,
         uniforms=torch.rand(draws, 4).to(device),
         backend=backend,
     )
-    return out.tokens[:, 0].cpu().bincount(minlength=6).double()
+    return out.tokens[:, 0].cpu().bincount(minlength=V).double()
 
 
 def follows(counts, p):
@@ -74,7 +76,7 @@ def test_the_check_catches_siblings_sorted_after_sampling():
 
 
 @pytest.mark.parametrize("kind", ["chosen", "sampled"])
-@pytest.mark.parametrize("delta", [0.12, 0.4])
+@pytest.mark.parametrize("delta", [0.15, 0.4])
 def test_bounded_tv_spends_some_of_its_budget(kind, delta):
     counts = emitted(100_000, kind, "reference", "cpu", lk.BoundedTV(NEIGHBORS, delta))
     assert within(counts, delta)

@@ -32,7 +32,7 @@ def test_a_row_depends_on_its_seed_and_counter_alone(triton_or_reference, device
 def test_uniform_and_unrelated():
     index = torch.arange(2500)
     values = lk.uniforms(index // 50, index % 50, 50).view(50, 50, 50)
-    assert 0 <= values.min() and values.max() < 1
+    assert values.min() >= 0 and values.max() < 1
     assert stats.kstest(values.flatten(), "uniform").pvalue > 1e-3
     for dim in range(3):
         assert abs(stats.pearsonr(values.flatten(), values.roll(1, dim).flatten())[0]) < 0.012

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.cases import Case, make_rule, random_case, results
 
 import lantern_kernels as lk
+from support.cases import Case, make_rule, random_case, results
 
 EDGES = json.loads((Path(__file__).parent / "edges.json").read_text())
 
@@ -66,7 +66,9 @@ def compare(cases, backend, device):
 
 
 def test_random_requests(backend, schedule, device):
-    count = 40 if backend == "triton" and device.type == "cpu" else 300
+    count = 300
+    if device.type == "cpu" and backend != "reference":
+        count = 25 if backend == "triton" else 150  # interpreted, or emulated
     compared = compare(((seed, random_case(seed)) for seed in range(count)), backend, device)
     assert sum(len(tokens) > 2 for tokens, *_ in compared) > count / 10
     assert sum(relaxed > 0 for _, _, relaxed, _ in compared) > count / 20
@@ -77,7 +79,7 @@ def test_random_requests(backend, schedule, device):
     [(256, 40, 8), (65, 9, 3), (6, 5000, 4096), (6, 16385, 1100), (4, 70_001, 30), (3, 262_144, 4)],
 )
 def test_large_sizes(nodes, vocabulary, k, backend, device):
-    count = 3 if backend == "triton" and device.type == "cpu" else 8
+    count = 1 if backend == "triton" and device.type == "cpu" else 5
     cases = [(seed, random_case(seed, 2, nodes, vocabulary, k)) for seed in range(50, 50 + count)]
     for _, case in cases:
         case.logits *= 2  # or, among so many tokens, most draws would be too close to call

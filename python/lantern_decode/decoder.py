@@ -165,20 +165,23 @@ class Decoder:
             results += self._batch(prompts[part], seeds[part], progress or (lambda _: None))
         return results
 
+    def _loop_for(self, size: int, prefix: Prefix) -> Loop:
+        slots = -(-prefix.embeds.shape[1] // 64) * 64  # so that most batches fit the last graph
+        if self._loop and (self._loop.batch.size != size or self._loop.batch.prefix_slots < slots):
+            del (
+                self._loop.replay
+            )  # it refers to the loop, whose cache must go before the next comes
+            self._loop = None
+        if self._loop is None:
+            batch = Batch(self._model, self._sampling, size, slots)
+            self._loop = Loop(batch, self._drafter(batch), self._rule)
+        return self._loop
+
     def _batch(
         self, prompts: Sequence[Prompt], seeds: list[int], progress: Callable[[int], object]
     ) -> list[Result]:
         prefix = self._model.condition(prompts)
-        slots = (
-            -(-prefix.embeds.shape[1] // 64) * 64
-        )  # so that most batches fit the last one's graph
-        loop = self._loop
-        if loop is None or loop.batch.size != len(prompts) or loop.batch.prefix_slots < slots:
-            if loop is not None:
-                del loop.replay  # it refers to the loop, whose cache must go before the next comes
-            self._loop = loop = None
-            batch = Batch(self._model, self._sampling, len(prompts), slots)
-            self._loop = loop = Loop(batch, self._drafter(batch), self._rule)
+        loop = self._loop_for(len(prompts), prefix)
         batch = loop.batch
         loop.run(prefix.rows(slice(batch.rows)), seeds, progress)
         for seed, status in zip(seeds, batch.status.tolist(), strict=True):

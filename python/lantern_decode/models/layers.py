@@ -79,7 +79,7 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
 @fused
 def add_norm(x: Tensor, change: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     x = x + change
-    return x, F.rms_norm(x, weight.shape, weight, eps)
+    return x, F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
 
 
 @fused

@@ -1,0 +1,191 @@
+"""Anole, Lumina-mGPT, Janus-Pro and Emu3, against transformers' own generation."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from support import families
+from support.families import CODES
+from support.models import drafter_for
+
+import lantern_decode as ld
+import lantern_kernels as lk
+from lantern_decode.drafters import NAMES
+from lantern_decode.models.base import causal
+from lantern_decode.models.eagle import save_drafter
+
+PROMPTS, CFG = ["a red fox in the snow", "snow"], 3.0
+
+
+def janus_tokens(theirs, tokenizer, _):
+    texts = [f"<|User|>: {prompt}\n\n<|Assistant|>:<begin_of_image>" for prompt in PROMPTS]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    options = {"generation_mode": "image", "guidance_scale": CFG, "do_sample": False}
+    return theirs.generate(inputs.input_ids, inputs.attention_mask, **options).tolist()
+
+
+def emu3_tokens(theirs, tokenizer, _):
+    mapping, found = theirs.model.vocabulary_mapping, []
+    end = tokenizer.convert_tokens_to_ids(["<|extra_201|>", "<|image end|>", "</s>"])
+    allowed = ([mapping.image_tokens] * 3 + [[mapping.eol_token_id]]) * 3 + [
+        [token] for token in end
+    ]
+    for prompt in PROMPTS:
+        ids, null = (
+            tokenizer(f"{text}<|image start|>3*3<|image token|>", return_tensors="pt").input_ids
+            for text in (prompt, "")
+        )
+        start = ids.shape[1]
+        out = theirs.generate(
+            ids, negative_prompt_ids=null, guidance_scale=CFG, do_sample=False, max_new_tokens=15,
+            prefix_allowed_tokens_fn=lambda _, row, start=start: allowed[len(row) - start],
+        )  # fmt: skip
+        found.append(out[0, start:].tolist())
+    return found
+
+
+def chameleon_tokens(theirs, tokenizer, family):
+    """transformers masks image logits here, so this is a plain uncached loop over its backbone."""
+    token, codes, found = theirs.config.vocabulary_map, list(range(4, 4 + CODES)), []
+    opening, allowed = [token["<racm3:break>"]], [codes] * 9
+    if family == "lumina":
+        opening += [token["<reserved08802>"]] * 2
+        allowed = ([codes] * 4 + [[token["<reserved08799>"]]]) * 4 + [[token["<eoss>"]]]
+    for prompt in PROMPTS:
+        if family == "lumina":
+            prompt = f"Generate an image of 64x64 according to the following prompt:\n{prompt}"
+        cond = [*tokenizer(prompt).input_ids, token["<reserved08706>"], *opening]
+        null, image = opening if family == "lumina" else [0, *opening], []
+        for choices in allowed:
+            c, u = (
+                theirs.lm_head(theirs.model(torch.tensor([ids + image])).last_hidden_state[0, -1])
+                for ids in (cond, null)
+            )
+            image.append(choices[(u + CFG * (c - u))[choices].argmax()])
+        found.append(image)
+    return found
+
+
+@pytest.fixture(scope="module", params=["anole", "lumina", "janus", "emu3"])
+def family(request, tmp_path_factory):
+    name, folder = request.param, tmp_path_factory.mktemp(request.param)
+    theirs, options = families.save(name, folder)
+    greedy = {"janus": janus_tokens, "emu3": emu3_tokens}.get(name, chameleon_tokens)
+    with torch.no_grad():
+        expected = greedy(theirs, transformers.AutoTokenizer.from_pretrained(folder), name)
+    ours = ld.load_model(folder, dtype=torch.float32, **options)
+    return SimpleNamespace(
+        name=name, folder=folder, options=options, theirs=theirs, ours=ours, expected=expected
+    )
+
+
+def own_ids(model, results):
+    return [model.ids[r.tokens].tolist() if hasattr(model, "ids") else r.tokens for r in results]
+
+
+@pytest.mark.parametrize("draft", NAMES)
+def test_greedy_equals_transformers(family, draft):
+    decoder = ld.Decoder(
+        family.ours, drafter_for(family.ours), draft=draft, cfg_scale=CFG, temperature=0
+    )
+    assert own_ids(family.ours, decoder.generate(PROMPTS)) == family.expected
+    assert family.expected[0] != family.expected[1] and len(set(family.expected[0])) > 3
+
+
+@pytest.mark.parametrize("draft", NAMES[1:])
+def test_relaxed_sampling_is_well_formed(family, draft):
+    model = family.ours
+    rule = lk.Lantern(lk.proximity_table(model.codebook(), CODES - 1), 1.0)
+    results = ld.Decoder(model, drafter_for(model), draft=draft, rule=rule).generate(PROMPTS * 3)
+    assert sum(result.relaxed for result in results) > 0
+    rows = {"lumina": ([0] * 4 + [1]) * 4 + [2], "emu3": [0, 0, 0, 1] * 3 + [2, 3, 4]}
+    for result in results:
+        assert [max(0, token + 1 - CODES) for token in result.tokens] == rows.get(
+            family.name, [0] * 9
+        )
+        assert result.image.size == (2 * model.grid, 2 * model.grid) == (model.side(),) * 2
+
+
+def test_pixels_and_back(family):
+    model = family.ours
+    tokens = model.encode(torch.rand(2, 3, model.side(), model.side()) * 2 - 1)
+    assert tokens.shape == (2, model.length)
+    if family.name == "janus":
+        expected = family.theirs.decode_image_tokens(tokens.cpu()).permute(0, 3, 1, 2)
+    elif family.name == "emu3":
+        expected = family.theirs.model.decode_image_tokens(model.ids[tokens].cpu(), 3, 3)
+    else:
+        expected = model.vq.decode(tokens[tokens < CODES].view(2, -1))
+    torch.testing.assert_close(model.decode(tokens).cpu(), expected.cpu(), atol=1e-2, rtol=1e-2)
+
+
+def test_train_then_generate(family, lantern, tmp_path):
+    flags = [
+        "--model",
+        family.folder,
+        *(x for k, v in family.options.items() for x in (f"--{k}", v)),
+    ]
+    flags += ["--prompt", *PROMPTS]
+    lantern("train-drafter", *flags, "--samples", 8, "--epochs", 1, "--out", tmp_path / "drafter")
+    lantern("generate", *flags, "--drafter", tmp_path / "drafter", "--out", tmp_path / "out")
+    lines = (tmp_path / "out/results.jsonl").read_text().splitlines()
+    assert [json.loads(line)["prompt"] for line in lines] == PROMPTS
+    with Image.open(tmp_path / "out/00001.png") as image:
+        assert image.width == family.ours.side()
+
+
+def test_damaged_folders(family, tmp_path):
+    folder = shutil.copytree(family.folder, tmp_path / family.name)
+    weights = load_file(folder / "model.safetensors")
+    save_file({k: v for k, v in weights.items() if "layers.1.mlp.up" not in k}, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+    with pytest.raises(ValueError, match="up_proj.weight is missing"):
+        ld.load_model(folder, **family.options)
+    (folder / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(ValueError, match="cannot load"):
+        ld.load_model(folder, **family.options)
+
+
+@pytest.mark.parametrize("family", ["lumina"], indirect=True)
+def test_luminas_shared_head_norms(family, tmp_path):
+    folder = shutil.copytree(family.folder, tmp_path / "Lumina-mGPT")
+    weights = load_file(family.folder / "model.safetensors")
+    weights = {
+        k: v[:1].clone() if "q_norm" in k or "k_norm" in k else v for k, v in weights.items()
+    }
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    model = ld.load_model(folder, dtype=torch.float32, **family.options)
+    results = ld.Decoder(model, cfg_scale=CFG, temperature=0).generate(PROMPTS)
+    assert own_ids(model, results) == family.expected
+
+
+@pytest.mark.parametrize("family", ["anole"], indirect=True)
+@torch.no_grad()
+def test_anoles_drafter_is_a_chameleon_layer(family, tmp_path):
+    model, backbone = family.ours, family.theirs.model
+    save_drafter(drafter_for(model), tmp_path, torch.float32)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights |= {f"layers.0.{key}": value for key, value in backbone.layers[0].state_dict().items()}
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(weights, tmp_path / "pytorch_model.bin")
+    (tmp_path / "config.json").write_text('{"model_type": "chameleon", "rms_norm_eps": 1e-5}')
+    ids, states, positions = (
+        torch.randint(4, 20, (1, 6)),
+        torch.randn(1, 6, 32),
+        torch.arange(6)[None],
+    )
+    x = (
+        torch.cat([weights["embed_tokens.weight"][ids], states], 2) @ weights["fc.weight"].T
+        + weights["fc.bias"]
+    )
+    expected = backbone.layers[0](x, position_embeddings=backbone.rotary_emb(x, positions))[0]
+    ids, states, positions = (tensor.to(model.device) for tensor in (ids, states, positions))
+    found = ld.load_drafter(tmp_path, model)(
+        ids, states, model.rotary(positions), causal(positions[0, :1])
+    )
+    torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=1e-4)

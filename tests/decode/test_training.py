@@ -1,0 +1,111 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import lantern_decode as ld
+from lantern_decode.training import token_set, trainer
+from lantern_decode.training.labelling import label_images
+from support.models import drafter_for, llamagen, save
+
+
+@pytest.fixture
+def command(tmp_path):
+    return ["train-drafter", *save(llamagen(), tmp_path), "--lr", 0.02, "--epochs", 3]
+
+
+def history(folder):
+    return [json.loads(line) for line in (folder / "history.jsonl").read_text().splitlines()]
+
+
+def write_images(folder, names):
+    rng = np.random.default_rng(0)
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(10, 13), dtype=np.uint8)).save(folder / name)
+
+
+def test_a_trained_drafter_saves_steps(command, lantern, tmp_path):
+    lantern(*command, "--samples", 400, "--out", tmp_path / "out")
+    model = llamagen()
+    untrained, trained = (
+        sum(
+            r.steps
+            for r in ld.Decoder(model, d, tree=[[0], [0, 0], [0, 0, 0]]).generate(
+                [0, 1] * 20, batch_size=40
+            )
+        )
+        for d in (drafter_for(model), ld.load_drafter(tmp_path / "out", model))
+    )
+    assert trained < 1.15 * 40 * 5 < untrained  # with every draft accepted, an image takes 5 steps
+    assert history(tmp_path / "out")[-1]["top3"] > 0.9
+
+
+def test_resuming_repeats_the_uninterrupted_run(command, lantern, tmp_path, monkeypatch):
+    command += ["--samples", 140, "--save-seconds", 0]
+    lantern(*command, "--out", tmp_path / "whole")
+    step = trainer.Trainer._train_step
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(
+            trainer.Trainer,
+            "_train_step",
+            lambda self, n: 1 / 0 if self.step == 13 else step(self, n),
+        )
+        lantern(*command, "--out", tmp_path / "cut")
+    (tmp_path / "cut/tokens/000001.safetensors").unlink()
+    assert "13/27" in lantern(*command, "--out", tmp_path / "cut")
+    for name in ("model.safetensors", "history.jsonl"):
+        assert (tmp_path / "cut" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+    assert "lr is" in lantern(*command, "--lr", 1, "--out", tmp_path / "cut", fails=True)
+
+
+def test_the_best_epoch_is_kept(command, lantern, tmp_path, monkeypatch):
+    scores, weights = iter([0.2, 0.9, 0.5]), []
+
+    def top3(self):
+        weights.append(self.network.fc.bias.detach().half())
+        return next(scores)
+
+    monkeypatch.setattr(trainer.Trainer, "_top3", top3)
+    lantern(*command, "--samples", 20, "--out", tmp_path / "out")
+    kept = load_file(tmp_path / "out/model.safetensors")["fc.bias"]
+    assert [torch.equal(kept, weight) for weight in weights] == [False, True, False]
+
+
+def test_an_unreadable_image_is_named_and_skipped(command, lantern, tmp_path):
+    write_images(
+        tmp_path / "data", ["cats/a.png", "cats/b.JPG", "dogs/deep/c.png", "dogs/.hidden.png"]
+    )
+    (tmp_path / "data/dogs/broken.png").write_bytes(b"not an image")
+    assert "broken.png" in lantern(
+        *command, "--images", tmp_path / "data", "--out", tmp_path / "out"
+    )
+    prompts, tokens = token_set.read(tmp_path / "out/tokens", 4)
+    assert (prompts, tokens.shape) == ([0, 0, 1], (3, 16))
+
+
+def test_ways_to_label(tmp_path):
+    def labels(model):
+        return [prompt for _, prompt in label_images(tmp_path, model)]
+
+    write_images(tmp_path, ["2/a.png", "2/b.png"])
+    classes, captions = llamagen(), llamagen(caption=(4, 4))
+    assert labels(classes) == [2, 2]
+    (tmp_path / "2/a.txt").write_text("one\r\n", "utf-8-sig")
+    with pytest.raises(ValueError, match="b.png has no caption"):
+        labels(captions)
+    (tmp_path / "2/b.txt").write_text("two")
+    assert labels(captions) == ["one", "two"]
+    (tmp_path / "metadata.csv").write_text("file_name;text;label\n2/b.png;x;1\n\n2/a.png;y;7\n")
+    assert labels(captions) == ["y", "x"]
+    with pytest.raises(ValueError, match="a.png: label 7"):
+        labels(classes)
+
+
+def test_two_processes(command, torchrun, tmp_path):
+    torchrun(*command, "--samples", 270, "--batch-size", 8, "--out", tmp_path / "out")
+    assert history(tmp_path / "out")[-1]["top3"] > 0.85
+    assert torch.load(tmp_path / "out/resume.pt")["step"] == 3 * 256 // 16

@@ -26,7 +26,8 @@ View view(py::handle object) {
     result.data = reinterpret_cast<const char*>(item<uintptr_t>(object, 0));
     result.dtype = item<int>(object, 1);
     const auto strides = item<py::tuple>(object, 2);
-    for (size_t i = 0; i < strides.size() && i < 3; ++i) result.stride[i] = item<int64_t>(strides, i);
+    for (size_t i = 0; i < strides.size() && i < 3; ++i)
+      result.stride[i] = item<int64_t>(strides, i);
   } else if (!object.is_none()) {
     result.number = object.cast<float>();
   }
@@ -42,8 +43,8 @@ Logits logits_of(const py::tuple& t) {
 }
 
 Rule rule_of(const py::tuple& t) {
-  return {view(t, 0),      view(t, 1),          item<int>(t, 2),
-          item<int>(t, 3), item<int64_t>(t, 4), item<int64_t>(t, 5)};
+  return {view(t, 0),      view(t, 1),      item<int>(t, 2),
+          item<int>(t, 3), item<int>(t, 4), item<int>(t, 5)};
 }
 
 Place place_of(const py::tuple& t) {
@@ -83,18 +84,18 @@ PYBIND11_MODULE(_C, module) {
     check("distribution", distribution(params, place_of(place)));
   });
 
-  module.def("aggregate", [](py::object probs, py::object tokens, py::tuple rule, int batch,
-                             int rows, int width, int candidates, uintptr_t mass, uintptr_t count,
-                             py::tuple place) {
-    const AggregateParams params{view(probs),
-                                 view(tokens),
-                                 rule_of(rule),
-                                 batch,
-                                 rows,
-                                 width,
-                                 candidates,
-                                 reinterpret_cast<float*>(mass),
-                                 reinterpret_cast<int64_t*>(count)};
-    check("aggregate", aggregate(params, place_of(place)));
-  });
+  module.def("aggregate",
+             [](py::object probs, py::object tokens, py::tuple rule, int batch, int rows, int width,
+                int candidates, uintptr_t mass, uintptr_t count, py::tuple place) {
+               const AggregateParams params{view(probs),
+                                            view(tokens),
+                                            rule_of(rule),
+                                            batch,
+                                            rows,
+                                            width,
+                                            candidates,
+                                            reinterpret_cast<float*>(mass),
+                                            reinterpret_cast<int64_t*>(count)};
+               check("aggregate", aggregate(params, place_of(place)));
+             });
 }

@@ -74,14 +74,15 @@ class Block {
     if (lane() == 31) sums[warp()] = value;
     const T within = __shfl_up_sync(kAllLanes, value, 1);  // subtracting would cancel
     __syncthreads();
-    Scan<T> result{0, 0};
+    T running = sums[lane() % kWarps];
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
-      if (w == warp()) result.before = result.total;
-      result.total += sums[w];
+    for (int step = 1; step < kWarps; step *= 2) {
+      const T lower = __shfl_up_sync(kAllLanes, running, step);
+      if (lane() >= step) running += lower;
     }
-    if (lane() > 0) result.before += within;
-    return result;
+    const T earlier = __shfl_sync(kAllLanes, running, (warp() + 31) % 32);
+    const T before = (warp() > 0 ? earlier : 0) + (lane() > 0 ? within : 0);
+    return {before, __shfl_sync(kAllLanes, running, kWarps - 1)};
   }
 
  private:

@@ -8,7 +8,7 @@ namespace {
 struct DistributionStorage {
   BlockStorage block;
   SelectStorage select;
-  // Then the row, if it is held.
+  // Then the row or its window.
 };
 
 template <bool kHeld>
@@ -53,8 +53,7 @@ __global__ void __launch_bounds__(kThreads, kHeld ? 2 : 1)
 
 const char* distribution(const DistributionParams& p, Place place) {
   return launch_rows(distribution_kernel<true>, distribution_kernel<false>, p,
-                     int64_t(p.logits.batch) * p.logits.rows, sizeof(DistributionStorage),
-                     16 * groups_of(p.logits.width), place);
+                     int64_t(p.logits.batch) * p.logits.rows, sizeof(DistributionStorage), place);
 }
 
 }  // namespace lantern

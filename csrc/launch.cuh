@@ -3,8 +3,7 @@
 
 #include <atomic>
 
-#include "block.cuh"
-#include "params.h"
+#include "row.cuh"
 
 namespace lantern {
 
@@ -38,10 +37,10 @@ cudaError_t launch(void (*kernel)(Params), Params params, int64_t blocks, int by
                           bytes, static_cast<cudaStream_t>(place.stream));
 }
 
-// Launches `held` if `row_bytes` more fit in shared memory, and `streamed` otherwise.
+// Launches `held` if the row fits beside `bytes` in shared memory, and `streamed` otherwise.
 template <class Params>
 const char* launch_rows(void (*held)(Params), void (*streamed)(Params), const Params& params,
-                        int64_t blocks, int bytes, int row_bytes, Place place) {
+                        int64_t blocks, int bytes, Place place) {
   static std::atomic<int> limits[kMaxDevices];  // one array for each operation's Params
   return on_device(place.device, [&]() -> cudaError_t {
     int limit = limits[place.device];
@@ -55,7 +54,9 @@ const char* launch_rows(void (*held)(Params), void (*streamed)(Params), const Pa
       if (error != cudaSuccess) return error;
       limits[place.device] = limit;
     }
-    if (bytes + row_bytes > limit) return launch(streamed, params, blocks, bytes, place);
+    const int row_bytes = 16 * groups_of(params.logits.width);
+    if (bytes + row_bytes > limit)
+      return launch(streamed, params, blocks, bytes + kWindowBytes, place);
     return launch(held, params, blocks, bytes + row_bytes, place);
   });
 }

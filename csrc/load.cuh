@@ -40,80 +40,69 @@ DEVICE float setting(const View& view, int request) {
   return view.dtype >= kInt32 ? load_index(at, view.dtype) : load_float(at, view.dtype);
 }
 
-// Asks for `bytes` to be brought into L2, so that the wait overlaps other work.
-DEVICE void prefetch(const char* data, int64_t bytes) {
+// Asks for `bytes` to be brought into L2, so that the wait overlaps other work. This thread is
+// number `rank` of the `threads` that ask.
+DEVICE void prefetch(const char* data, int bytes, int rank, int threads) {
 #ifdef __CUDA_ARCH__
-  for (int64_t at = thread() * 128; at < bytes; at += kThreads * 128) {
+#pragma unroll 1
+  for (int at = rank * 128; at < bytes; at += threads * 128) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(data + at));
   }
 #endif
 }
 
-// One row of floats, read singly or in groups of four columns.
-class Line {
- public:
+// Four consecutive floats in one aligned load.
+template <int kDtype>
+DEVICE float4 load_group(const char* row, unsigned group) {
+  if (kDtype == kFloat32) return load<float4>(row + 16 * group);
+  const uint2 bits = load<uint2>(row + 8 * group);
+  if (kDtype == kFloat16) {
+    return make_float4(from_half(bits.x), from_half(bits.x >> 16), from_half(bits.y),
+                       from_half(bits.y >> 16));
+  }
+  return make_float4(__uint_as_float(bits.x << 16), __uint_as_float(bits.x & 0xffff0000u),
+                     __uint_as_float(bits.y << 16), __uint_as_float(bits.y & 0xffff0000u));
+}
+
+DEVICE float lowest_of(int dtype) {
+  if (dtype == kFloat16) return -65504.0f;
+  return dtype == kBFloat16 ? __uint_as_float(0xff7f0000u) : -FLT_MAX;
+}
+
+// One row of floats, read singly or in groups of four columns. It may be empty.
+struct Line {
+  const char* data = nullptr;
+  int64_t step = 0;  // in bytes
+  int dtype = kFloat32, width = 0;
+  int vectors = 0;  // leading groups that `load_group` can read
+
   Line() = default;
 
   DEVICE Line(const View& view, int request, int row, int first, int width)
-      : data_(address(view, request, row, first)), dtype_(view.dtype), width_(width) {
-    const int bytes = bytes_of(dtype_);
-    step_ = view.stride[2] * bytes;
-    const bool aligned = (reinterpret_cast<uintptr_t>(data_) & (4 * bytes - 1)) == 0;
-    vectors_ = aligned && view.stride[2] == 1 ? width / 4 : 0;
+      : data(address(view, request, row, first)), dtype(view.dtype), width(width) {
+    step = view.stride[2] * bytes_of(dtype);
+    const bool aligned = (reinterpret_cast<uintptr_t>(data) & (4 * bytes_of(dtype) - 1)) == 0;
+    vectors = aligned && view.stride[2] == 1 ? width / 4 : 0;
   }
 
-  DEVICE explicit operator bool() const { return data_ != nullptr; }
+  DEVICE explicit operator bool() const { return data != nullptr; }
 
-  DEVICE float operator[](int column) const { return load_float(data_ + column * step_, dtype_); }
-
-  DEVICE float lowest() const {
-    if (dtype_ == kFloat16) return -65504.0f;
-    return dtype_ == kBFloat16 ? __uint_as_float(0xff7f0000u) : -FLT_MAX;
-  }
+  DEVICE float operator[](int column) const { return load_float(data + column * step, dtype); }
 
   DEVICE void prefetch() const {
-    if (step_ == bytes_of(dtype_)) lantern::prefetch(data_, width_ * step_);
-  }
-
-  // A group is fetched and unpacked in two steps, so that several loads can be in flight.
-  DEVICE uint4 fetch(int group) const {
-    if (group >= vectors_) return make_uint4(0, 0, 0, 0);
-    if (dtype_ == kFloat32) return load<uint4>(data_ + 16 * group);
-    const uint2 bits = load<uint2>(data_ + 8 * group);
-    return make_uint4(bits.x, bits.y, 0, 0);
+    if (step == bytes_of(dtype)) lantern::prefetch(data, width * step, thread(), kThreads);
   }
 
   // Columns past the row's end are `fill`.
-  DEVICE float4 unpack(uint4 bits, int group, float fill) const {
-    if (group >= vectors_) return singly(data_, step_, dtype_, 4 * group, width_, fill);
-    if (dtype_ == kFloat16) {
-      return make_float4(from_half(bits.x), from_half(bits.x >> 16), from_half(bits.y),
-                         from_half(bits.y >> 16));
-    }
-    if (dtype_ == kBFloat16) {
-      bits = make_uint4(bits.x << 16, bits.x & 0xffff0000u, bits.y << 16, bits.y & 0xffff0000u);
-    }
-    return make_float4(__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
-                       __uint_as_float(bits.w));
-  }
-
- private:
-  // Out of line, to keep the unrolled loops small enough for the instruction cache.
-  static __device__ __noinline__ float4 singly(const char* data, int64_t step, int dtype,
-                                               int column, int width, float fill) {
+  DEVICE float4 group(int index, float fill) const {
+    if (dtype == kFloat32 && index < vectors) return load_group<kFloat32>(data, index);
     float v[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      v[i] = load_float(data + (column + i < width ? column + i : column) * step, dtype);
-      if (column + i >= width) v[i] = fill;
-    }
+    for (int i = 0; i < 4; ++i) v[i] = (*this)[min(4 * index + i, width - 1)];
+#pragma unroll
+    for (int i = 1; i < 4; ++i) v[i] = 4 * index + i < width ? v[i] : fill;
     return make_float4(v[0], v[1], v[2], v[3]);
   }
-
-  const char* data_ = nullptr;
-  int64_t step_ = 0;  // in bytes
-  int dtype_ = kFloat32, width_ = 0;
-  int vectors_ = 0;  // leading groups that one aligned load can fetch
 };
 
 }  // namespace lantern

@@ -12,7 +12,7 @@ struct VerifyStorage {
   SelectStorage select;
   TreeStorage tree;
   int last;
-  // Then mask_words(width) words for Residual, and the row if it is held.
+  // Then mask_words(width) words for Residual, and the row or its window.
 };
 
 // Tests every child at temperature 0. Returns the argmax.
@@ -34,19 +34,40 @@ DEVICE int judge_greedy(Block& block, TreeStorage& s, const Rule& rule, float va
       const float own = weight(row[x]), budget = budget_of(rule, value, own, total);
       const auto mass_of = [&](int column) { return weight(row[column]); };
       const float pooled = block.sum(pool(block, rule, neighbors, row.width, budget, mass_of).mass);
-      if (pooled > 0 && own + pooled >= 1) outcome = kAcceptedByPooling;
+      if (pooled > 0 && own + pooled >= 1) outcome = kPooled;
     }
     if (thread() == 0) s.outcome[s.child[i]] = outcome;
   }
   return best;
 }
 
-// Fills `proposal` with q at each draft, and returns q's mass at all other tokens, or NaN. With
+// Chosen drafts that cannot pool only ever lose their own mass, so each knows the residual that it
+// would meet, and all are tested at once. Returns the fresh column if none is accepted.
+template <class Residual>
+DEVICE int judge_exact(Block& block, TreeStorage& s, int children, Residual& r) {
+  const int i = thread(), x = i < children ? s.draft[i] : -1;
+  if (i < children) s.mass[i] = x < 0 ? 0.0f : r.original(x);
+  if (x >= 0) r.remove(x);
+  __syncthreads();
+  r.recount(block);
+  float first = INFINITY;
+  if (x >= 0) {
+    float total = r.total;
+    for (int j = children - 1; j >= i; --j) total += s.mass[j];
+    if (s.uniform[s.child[i]] < s.mass[i] / total) first = i;
+  }
+  if (children > 0) first = -block.max(-first, 0).x;
+  if (first == INFINITY) return r.draw(block, s.uniform[0]);
+  if (i == first) s.outcome[s.child[i]] = kAccepted;
+  return 0;
+}
+
+// Fills `mass` with q at each draft, and returns q's mass at all other tokens, or NaN. With
 // the two kept apart, what remains of q is always a sum: a difference would cancel.
 template <class Residual>
 DEVICE float split_proposal(Block& block, TreeStorage& s, int children, Residual& r) {
   const int x = thread() < children ? s.draft[thread()] : -1;
-  if (thread() < children) s.proposal[thread()] = x < 0 ? 0.0f : r.proposal(x);
+  if (thread() < children) s.mass[thread()] = x < 0 ? 0.0f : r.proposal(x);
   if (x >= 0) r.remove(x);
   __syncthreads();
   const float others = r.sum_proposal(block);
@@ -57,9 +78,9 @@ DEVICE float split_proposal(Block& block, TreeStorage& s, int children, Residual
 
 // Tests the children in turn until one is accepted. Returns the fresh column if none is.
 template <class Row>
-DEVICE int judge_sampled(Block& block, TreeStorage& s, const Rule& rule, float value, int children,
+DEVICE int judge_in_turn(Block& block, TreeStorage& s, const Rule& rule, float value, int children,
                          const Row& row, Residual<Row>& r, bool from_q) {
-  Neighbors next(rule, children > 0 ? s.draft[0] : -1);
+  Neighbors next(rule, s.draft[0]);
   const float others = from_q ? split_proposal(block, s, children, r) : 0;
   if (!(others < INFINITY)) return kUnsound;
   r.recount(block);
@@ -68,11 +89,11 @@ DEVICE int judge_sampled(Block& block, TreeStorage& s, const Rule& rule, float v
     const int x = s.draft[i];
     const Neighbors neighbors = next;
     next = Neighbors(rule, i + 1 < children ? s.draft[i + 1] : -1);
-    if (x < 0 || (from_q && s.proposal[i] == 0)) continue;
+    if (x < 0 || (from_q && s.mass[i] == 0)) continue;
     float remaining = others, d = 1;
     if (from_q) {
-      for (int j = children - 1; j >= i; --j) remaining += s.proposal[j];
-      d = s.proposal[i] / remaining;
+      for (int j = children - 1; j >= i; --j) remaining += s.mass[j];
+      d = s.mass[i] / remaining;
     }
 
     const float own = r[x], total = r.total;
@@ -94,27 +115,27 @@ DEVICE int judge_sampled(Block& block, TreeStorage& s, const Rule& rule, float v
         visit(neighbors.column(rule, __ffs(slots) - 1, row.width));
       }
     };
-    bool twice = false;  // a table that repeats an entry counts its mass twice
-    each_removed([&](int column) { twice |= r.remove(column); });
-    float2 sums = make_float2(0, 0);
+    each_removed([&](int column) {
+      if (r.remove(column)) atomicOr(&s.repeats, 1u);
+    });
+    float pooled = 0;
     if (pools) {
-      sums = block.sum(share.mass, twice);
+      pooled = block.sum(share.mass);
     } else {
       __syncthreads();
     }
 
-    const auto chance = [&](float mass) { return mass > 0 ? fminf(mass / total / d, 1) : 0.0f; };
-    const float exact = chance(own), accept = chance(own + sums.x);
-    const int child = s.child[i];
-    if (s.uniform[child] < accept) {
-      if (thread() == 0) s.outcome[child] = s.uniform[child] < exact ? kAccepted : kAcceptedByPooling;
+    const auto chance = [&](float mass) { return mass > 0 ? fminf(mass / (total * d), 1) : 0.0f; };
+    const float accept = chance(own + pooled), uniform = s.uniform[s.child[i]];
+    if (uniform < accept) {
+      if (thread() == 0) s.outcome[s.child[i]] = uniform < chance(own) ? kAccepted : kPooled;
       return 0;
     }
-    spent += reach * (accept - exact), reach *= 1 - accept;
+    if (bounded) spent += reach * (accept - chance(own)), reach *= 1 - accept;
 
     const float level = r.level;
     if (from_q) r.level += total / remaining;
-    if (!from_q && sums.y == 0 && r.subtract(own + sums.x)) continue;
+    if (!from_q && !s.repeats && r.subtract(own + pooled)) continue;
     for (bool undone = false;; undone = true) {
       r.recount(block);
       if (r.total > 0 || undone) break;
@@ -135,6 +156,7 @@ DEVICE void judge(Block& block, VerifyStorage& storage, const VerifyParams& p, i
   const int width = p.logits.width, children = s.child_count[node];
   unsigned* removed = reinterpret_cast<unsigned*>(&storage + 1);
   for (int i = thread(); i < mask_words(width); i += kThreads) removed[i] = 0;
+  if (thread() == 0) s.repeats = 0;
   list_children(s, p.logits.rows, node);
 
   Line q;
@@ -148,17 +170,18 @@ DEVICE void judge(Block& block, VerifyStorage& storage, const VerifyParams& p, i
   int fresh = kUnsound;
   if (row.read(block, range)) {
     const Rule& rule = p.rule;
-    for (int i = 0; rule.k > 0 && rule.table.stride[1] == 1 && i < children; ++i) {
-      const int64_t code = s.draft[i] - rule.shift;
-      if (code < 0 || code >= rule.codes) continue;
-      prefetch(address(rule.table, code), rule.k * bytes_of(rule.table.dtype));
+    if (warp() < children && rule.table.stride[1] == 1) {
+      const char* entries = Neighbors::row_of(rule, s.draft[warp()]);
+      if (entries) prefetch(entries, rule.k * bytes_of(rule.table.dtype), lane(), 32);
     }
     const Weight weight = softmax(block, storage.select, row, range, filters);
     if (filters.greedy()) {
       fresh = judge_greedy(block, s, rule, value, children, row, weight);
     } else {
       Residual<Row<kHeld>> r(row, weight, q, removed);
-      fresh = judge_sampled(block, s, rule, value, children, row, r, bool(q));
+      fresh = q || (rule.k > 0 && children > 0)
+                  ? judge_in_turn(block, s, rule, value, children, row, r, bool(q))
+                  : judge_exact(block, s, children, r);
     }
   }
   if (thread() == 0) s.fresh[node] = fresh;

@@ -29,10 +29,9 @@ struct Logits {
 };
 
 struct Rule {
-  View table;  // [codes,k]; row j and entry j mean column j + shift
-  View value;  // [B]: delta or the ratio
-  int kind, k;
-  int64_t codes, shift;
+  View table;                 // [codes,k]; row j and entry j mean column j + shift
+  View value;                 // [B]: delta or the ratio
+  int kind, k, codes, shift;  // a shift is at most 2^30 either way
 };
 
 struct VerifyParams {

@@ -18,35 +18,42 @@ DEVICE float budget_of(const Rule& rule, float value, float own, float total) {
 // round's loads, so a caller makes the next sibling's before it works on this one's.
 class Neighbors {
  public:
-  // A negative `column` has none.
-  DEVICE Neighbors(const Rule& rule, int column) {
-    const int64_t code = column - rule.shift;
+  // Null for a `column` that is negative or has no row.
+  static DEVICE const char* row_of(const Rule& rule, int column) {
+    const int code = column - rule.shift;
     const bool listed = rule.k > 0 && column >= 0 && code >= 0 && code < rule.codes;
-    row_ = listed ? address(rule.table, code) : nullptr;
+    return listed ? address(rule.table, code) : nullptr;
+  }
+
+  DEVICE Neighbors(const Rule& rule, int column) : row_(row_of(rule, column)) {
     first_[0] = entry(rule, 0), first_[1] = entry(rule, 1);
   }
 
   DEVICE explicit operator bool() const { return row_ != nullptr; }
 
   // Where this thread's `slot`-th entry stands in the row.
-  static DEVICE int rank(int slot) { return slot / 2 * 2 * kThreads + 2 * thread() + slot % 2; }
+  static DEVICE int rank(unsigned slot) {
+    return slot / 2 * 2 * kThreads + 2 * thread() + slot % 2;
+  }
 
   // That entry's column, or -1 if it is not one of the `width`.
   DEVICE int column(const Rule& rule, int slot, int width) const {
-    const int64_t code = slot == 0 ? first_[0] : slot == 1 ? first_[1] : entry(rule, slot);
-    const bool inside = code >= 0 && code >= -rule.shift && code < width - rule.shift;
-    return inside ? static_cast<int>(code + rule.shift) : -1;
+    const int code = slot == 0 ? first_[0] : slot == 1 ? first_[1] : entry(rule, slot);
+    const unsigned column = unsigned(code) + unsigned(rule.shift);
+    return code >= 0 && column < unsigned(width) ? static_cast<int>(column) : -1;
   }
 
  private:
-  DEVICE int64_t entry(const Rule& rule, int slot) const {
+  DEVICE int entry(const Rule& rule, int slot) const {
     if (!row_ || rank(slot) >= rule.k) return -1;
-    const int dtype = rule.table.dtype;
-    return load_index(row_ + rank(slot) * rule.table.stride[1] * bytes_of(dtype), dtype);
+    const int64_t at = rank(slot) * rule.table.stride[1];
+    if (rule.table.dtype == kInt32) return load<int>(row_ + 4 * at);
+    const long long code = load<long long>(row_ + 8 * at);
+    return code == static_cast<int>(code) ? static_cast<int>(code) : -1;
   }
 
   const char* row_;
-  int64_t first_[2];
+  int first_[2];
 };
 
 // One thread's part of a pool.

@@ -23,26 +23,27 @@ class Residual {
   // q times 2^64, so that `level` stays finite when only denormal probabilities are left.
   DEVICE float proposal(int column) const { return q_[column] * kLift; }
 
-  DEVICE float operator[](int column) const {
+  DEVICE float original(int column) const { return weight_(row_[column]); }
+
+  DEVICE float operator[](unsigned column) const {
     if (removed_[column / 32] >> column % 32 & 1) return 0;
-    const float weight = weight_(row_[column]);
-    return level > 0 ? less(weight, q_[column]) : weight;
+    return level > 0 ? less(original(column), q_[column]) : original(column);
   }
 
   // Returns whether the token was removed already.
-  DEVICE bool remove(int column) {
+  DEVICE bool remove(unsigned column) {
     return atomicOr(&removed_[column / 32], 1u << column % 32) >> column % 32 & 1;
   }
 
-  DEVICE void restore(int column) { atomicAnd(&removed_[column / 32], ~(1u << column % 32)); }
+  DEVICE void restore(unsigned column) { atomicAnd(&removed_[column / 32], ~(1u << column % 32)); }
 
   // The sum of `proposal` over tokens that are not removed; NaN if any entry is not a probability.
   DEVICE float sum_proposal(Block& block) const {
     float mine = 0;
-#pragma unroll 4
+#pragma unroll 2
     for (int group = thread(); group < groups_of(row_.width); group += kThreads) {
       const unsigned gone = removed_in(group);
-      spread(group, q_.unpack(q_.fetch(group), group, 0), [&](int column, float q) {
+      spread(group, q_.group(group, 0), [&](int column, float q) {
         if (!(q >= 0 && q < INFINITY)) mine = NAN;
         if (!(gone >> column % 4 & 1)) mine += q * kLift;
       });
@@ -56,11 +57,14 @@ class Residual {
     row_.each_group([&](int group, float4 z) {
       float4 r = make_float4(weight_(z.x), weight_(z.y), weight_(z.z), weight_(z.w));
       if (level > 0) {
-        const float4 q = q_.unpack(q_.fetch(group), group, 0);
+        const float4 q = q_.group(group, 0);
         r = make_float4(less(r.x, q.x), less(r.y, q.y), less(r.z, q.z), less(r.w, q.w));
       }
-      const unsigned gone = removed_in(group);
-      spread(group, r, [&](int column, float mass) { mine += gone >> column % 4 & 1 ? 0 : mass; });
+      if (const unsigned gone = removed_in(group)) {
+        r = make_float4(gone & 1 ? 0 : r.x, gone & 2 ? 0 : r.y, gone & 4 ? 0 : r.z,
+                        gone & 8 ? 0 : r.w);
+      }
+      mine += (r.x + r.y) + (r.z + r.w);
     });
     mine_ = mine;
     total = counted_ = block.sum(mine);
@@ -115,7 +119,9 @@ class Residual {
     return fmaxf(fmaf(-level, q * kLift, weight), 0);
   }
 
-  DEVICE unsigned removed_in(int group) const { return removed_[group / 8] >> group % 8 * 4; }
+  DEVICE unsigned removed_in(unsigned group) const {
+    return removed_[group / 8] >> group % 8 * 4 & 15;
+  }
 
   const Row& row_;
   Weight weight_;

@@ -1,7 +1,7 @@
-// A row of guided logits z, with -inf at masked tokens.
+// A request's settings, and passes over a row of z.
 #pragma once
 
-#include "load.cuh"
+#include "guide.cuh"
 
 namespace lantern {
 
@@ -22,10 +22,6 @@ struct Filters {
   DEVICE bool greedy() const { return temperature == 0; }
 };
 
-struct Range {
-  float low, high;
-};
-
 __host__ DEVICE int groups_of(int width) { return (width + 3) / 4; }
 
 // Calls visit(column, value) for the four columns of a group.
@@ -37,37 +33,41 @@ DEVICE void spread(int group, float4 values, Visit visit) {
   visit(4 * group + 3, values.w);
 }
 
+constexpr int kWindowBytes = 16 * kBatch * kThreads;
+
+// Out of line, since every pass over a row that is not held calls it.
+static __device__ __noinline__ Range fill_window(Guide guide, int first, int count, float4* window,
+                                                 Range range) {
+  return guide.fill(first, count, window + thread(), kThreads, range);
+}
+
 // A row that is kHeld lives in shared memory. One that is too long for that is computed again
-// from L2 on each pass, which moves no more bytes than a scratch copy would and needs no memory.
-// Both visit the same values in the same order.
+// from L2 on each pass, through a small window, which moves no more bytes than a scratch copy
+// would and needs no memory. Both visit the same values in the same order.
 template <bool kHeld>
 class Row {
  public:
   const int width;
   const int span;  // each warp owns this many consecutive groups
 
-  DEVICE Row(const Logits& logits, int request, int row, float cfg_scale, float4* held)
+  // `memory` holds the row, or kWindowBytes.
+  DEVICE Row(const Logits& logits, int request, int row, float cfg_scale, float4* memory)
       : width(logits.width),
         span((groups_of(width) + kThreads - 1) / kThreads * 32),
-        cond_(logits.cond, request, row, logits.first, width),
-        cfg_scale_(cfg_scale),
-        held_(held) {
-    if (logits.uncond.data) uncond_ = Line(logits.uncond, request, row, logits.first, width);
-    cond_mask_ = cond_.lowest(), uncond_mask_ = uncond_.lowest();
+        memory_(memory) {
+    guide_.cond = Line(logits.cond, request, row, logits.first, width);
+    if (logits.uncond.data) guide_.uncond = Line(logits.uncond, request, row, logits.first, width);
+    guide_.scale = cfg_scale;
   }
 
   // Reads the row, before any other use. Returns whether it is sound, and its unmasked range.
   DEVICE bool read(Block& block, Range& range) const {
-    float low = INFINITY, high = -INFINITY;
-    bool sound = true;
-    stream(sound, [&](int group, float4 z) {
-      if (kHeld) held_[group] = z;
-      spread(group, z, [&](int, float value) {
-        high = fmaxf(high, value);
-        low = fminf(low, value == -INFINITY ? INFINITY : value);
-      });
+    Range mine;
+    each_batch([&](int first, int count) {
+      mine = kHeld ? guide_.fill(first, count, memory_ + first, 32, mine)
+                   : fill_window(guide_, first, count, memory_, mine);
     });
-    const float2 most = block.max(sound ? high : INFINITY, -low);
+    const float2 most = block.max(mine.high, -mine.low);
     range = {-most.y, most.x};
     return fabsf(most.x) < INFINITY;
   }
@@ -76,12 +76,16 @@ class Row {
   template <class Visit>
   DEVICE void each_group(Visit visit) const {
     if (kHeld) {
-#pragma unroll 2
-      for (int group = begin(), last = end(); group < last; group += 32) visit(group, held_[group]);
-    } else {
-      bool unused = true;
-      stream(unused, visit);
+#pragma unroll 1
+      for (int group = begin(), last = end(); group < last; group += 32)
+        visit(group, memory_[group]);
+      return;
     }
+    each_batch([&](int first, int count) {
+      fill_window(guide_, first, count, memory_, Range());
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) visit(first + 32 * i, memory_[i * kThreads + thread()]);
+    });
   }
 
   template <class Visit>
@@ -90,59 +94,23 @@ class Row {
   }
 
   DEVICE float operator[](int column) const {
-    if (kHeld) return reinterpret_cast<const float*>(held_)[column];
-    bool unused = true;
-    return uncond_ ? guide(cond_[column], uncond_[column], unused) : plain(cond_[column], unused);
+    return kHeld ? reinterpret_cast<const float*>(memory_)[column] : guide_.at(column);
   }
 
  private:
   DEVICE int begin() const { return warp() * span + lane(); }
   DEVICE int end() const { return min((warp() + 1) * span, groups_of(width)); }
 
-  DEVICE float plain(float cond, bool& sound) const {
-    sound &= cond < INFINITY;
-    return cond <= cond_mask_ ? -INFINITY : cond;
-  }
-
-  DEVICE float guide(float cond, float uncond, bool& sound) const {
-    // No fused multiply-add: every back end must round alike, or their ties would differ.
-    const float mixed = __fadd_rn(uncond, __fmul_rn(cfg_scale_, cond - uncond));
-    const float z = cfg_scale_ == 1 ? cond : mixed;
-    const bool masked = (cond <= cond_mask_) | (uncond <= uncond_mask_);
-    sound &= (cond < INFINITY) & (uncond < INFINITY) & (masked | (fabsf(z) < INFINITY));
-    return masked ? -INFINITY : z;
-  }
-
   template <class Visit>
-  DEVICE void stream(bool& sound, Visit visit) const {
-    constexpr int kInFlight = 4;
-    for (int first = begin(), last = end(); first < last; first += 32 * kInFlight) {
-      uint4 cond[kInFlight], uncond[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        cond[i] = cond_.fetch(first + 32 * i), uncond[i] = uncond_.fetch(first + 32 * i);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int group = first + 32 * i;
-        if (group >= last) break;
-        float4 z = cond_.unpack(cond[i], group, -INFINITY);
-        if (uncond_) {
-          const float4 u = uncond_.unpack(uncond[i], group, -INFINITY);
-          z = make_float4(guide(z.x, u.x, sound), guide(z.y, u.y, sound), guide(z.z, u.z, sound),
-                          guide(z.w, u.w, sound));
-        } else {
-          z = make_float4(plain(z.x, sound), plain(z.y, sound), plain(z.z, sound),
-                          plain(z.w, sound));
-        }
-        visit(group, z);
-      }
+  DEVICE void each_batch(Visit visit) const {
+#pragma unroll 1
+    for (int first = begin(), last = end(); first < last; first += 32 * kBatch) {
+      visit(first, min(int(kBatch), (last - first + 31) / 32));
     }
   }
 
-  Line cond_, uncond_;
-  float cfg_scale_, cond_mask_, uncond_mask_;
-  float4* held_;
+  Guide guide_;
+  float4* memory_;
 };
 
 }  // namespace lantern

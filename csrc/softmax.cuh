@@ -13,11 +13,23 @@ struct alignas(16) SelectStorage {
   unsigned finalist_count, bin, above;
 };
 
+// 2^x, with results below 2^-126 as 0, which takes one instruction and not four.
+DEVICE float power_of_two(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return x < -126 ? 0.0f : exp2f(x);
+#endif
+}
+
 // The likeliest token weighs 1, and a token below `floor` weighs 0.
 struct Weight {
   float peak, rate, floor;
 
-  DEVICE float operator()(float z) const { return z >= floor ? exp2f((z - peak) * rate) : 0.0f; }
+  DEVICE float operator()(float z) const {
+    return power_of_two(z >= floor ? (z - peak) * rate : -INFINITY);
+  }
 };
 
 // Unsigned integers in the order of the floats. Adding 0 turns -0 into +0.
@@ -26,50 +38,74 @@ DEVICE unsigned ordered(float z) {
   return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// Spreads a range over the bins, highest first. Even steps in value suit logits. Even steps in
-// the bit pattern suit nothing, but shrink any range to one value within three rounds.
-struct Binning {
+// Two ways to spread a range over the bins, highest first. Even steps in value suit logits and
+// cost three instructions. Everything below the range, masks included, shares the last bin.
+struct ByValue {
+  float high, scale;
+
+  DEVICE explicit ByValue(Range range)
+      : high(range.high), scale(fminf((kBins - 2) / (range.high - range.low), FLT_MAX)) {}
+
+  DEVICE bool holds(float) const { return true; }
+
+  // Adding 2^23 leaves the nearest integer in the low bits.
+  DEVICE unsigned operator()(float z) const {
+    const float sum = fminf(fmaf(high - z, scale, 0x1p23f), 0x1p23f + (kBins - 1));
+    return __float_as_uint(sum) - __float_as_uint(0x1p23f);
+  }
+};
+
+// Even steps in the bit pattern suit nothing, but shrink any range to one value in three rounds.
+struct ByBits {
   Range range;
-  bool by_bits;
-  float scale;
   unsigned top, shift;
 
-  DEVICE Binning(Range range, bool by_bits) : range(range), by_bits(by_bits) {
-    scale = fminf((kBins - 1) / fminf(range.high - range.low, FLT_MAX), FLT_MAX);
-    top = ordered(range.high);
-    shift = max(0, 21 - __clz(top - ordered(range.low)));
+  DEVICE explicit ByBits(Range range)
+      : range(range),
+        top(ordered(range.high)),
+        shift(max(0, 21 - __clz(top - ordered(range.low)))) {
     static_assert(kBins == 1 << (32 - 21));
   }
 
   DEVICE bool holds(float z) const { return z >= range.low && z <= range.high; }
-
-  DEVICE unsigned operator()(float z) const {
-    if (by_bits) return (top - ordered(z)) >> shift;
-    return static_cast<int>(fminf((range.high - z) * scale, kBins - 1));
-  }
+  DEVICE unsigned operator()(float z) const { return (top - ordered(z)) >> shift; }
 };
 
-// The lowest z in `range` such that the tokens above it count for less than goal(sum of all
-// counts). Counts are integers, so the order of the atomics cannot change the answer.
+// Finds the lowest z such that the tokens above it count for less than goal(sum of all counts).
+// Counts are integers, so the order of the atomics cannot change the answer.
 template <class Row, class Count, class Goal>
-DEVICE float select(Block& block, SelectStorage& s, const Row& row, Range range, Count count_of,
-                    Goal goal) {
-  unsigned wanted = 0;  // what the tokens still in `range` must supply
-  for (bool first = true; range.low < range.high; first = false) {
-    const Binning bin_of(range, !first);
+struct Selection {
+  Block& block;
+  SelectStorage& s;
+  const Row& row;
+  Count count_of;
+  Goal goal;
+  unsigned wanted = 0;  // what the tokens still in the range must supply; 0 before the first round
+
+  DEVICE float within(Range range) {
+    const float floor = range.low, span = range.high - range.low;
+    if (span > 0 && span < INFINITY) range = narrow(ByValue(range), floor);
+    while (range.low < range.high) range = narrow(ByBits(range), floor);
+    return fmaxf(range.low, floor);
+  }
+
+  // Returns the range of the bin that holds the answer, or the answer as a range of one value.
+  template <class Binning>
+  DEVICE Range narrow(Binning bin_of, float floor) {
     uint4& my_bins = reinterpret_cast<uint4*>(s.bins)[thread()];
     my_bins = make_uint4(0, 0, 0, 0);
     if (thread() == 0) s.finalist_count = 0;
     __syncthreads();
     row.each([&](int, float z) {
-      if (bin_of.holds(z)) atomicAdd(&s.bins[bin_of(z)], count_of(z));
+      const unsigned count = count_of(z);
+      if (count > 0 && bin_of.holds(z)) atomicAdd(&s.bins[bin_of(z)], count);
     });
     __syncthreads();
 
     const uint4 mine = my_bins;
     const Scan<unsigned> scan = block.scan(mine.x + mine.y + mine.z + mine.w);
-    if (first) wanted = goal(scan.total);
-    if (wanted > scan.total) break;
+    if (wanted == 0) wanted = goal(scan.total);
+    if (wanted > scan.total) return {floor, floor};
     const unsigned counts[4] = {mine.x, mine.y, mine.z, mine.w};
     unsigned above = scan.before;
 #pragma unroll
@@ -82,22 +118,26 @@ DEVICE float select(Block& block, SelectStorage& s, const Row& row, Range range,
     const unsigned bin = s.bin;
     wanted -= s.above;
     float low = INFINITY, high = -INFINITY;
-    row.each([&](int, float z) {
-      if (bin_of.holds(z) && bin_of(z) == bin) {
+    const auto in_bin = [&](float z) { return bin_of.holds(z) & (bin_of(z) == bin); };
+    row.each_group([&](int group, float4 four) {
+      if (!(in_bin(four.x) | in_bin(four.y) | in_bin(four.z) | in_bin(four.w))) return;
+      spread(group, four, [&](int, float z) {
+        if (!in_bin(z)) return;
         const unsigned place = atomicAdd(&s.finalist_count, 1u);
         if (place < kThreads) s.finalists[place] = z;
         low = fminf(low, z), high = fmaxf(high, z);
-      }
+      });
     });
     __syncthreads();
 
-    // Few enough to rank exactly, a thread each? Otherwise go round again on their range.
+    // If they are few enough, rank them exactly, a thread each.
     const int finalists = s.finalist_count;
     if (finalists <= kThreads) {
       low = INFINITY;
       if (thread() < finalists) {
         const float z = s.finalists[thread()];
         unsigned higher = 0;
+#pragma unroll 4
         for (int i = 0; i < finalists; ++i) {
           if (s.finalists[i] > z) higher += count_of(s.finalists[i]);
         }
@@ -105,9 +145,14 @@ DEVICE float select(Block& block, SelectStorage& s, const Row& row, Range range,
       }
     }
     const float2 most = block.max(high, -low);
-    range = {-most.y, finalists <= kThreads ? -most.y : most.x};
+    return {-most.y, finalists <= kThreads ? -most.y : most.x};
   }
-  return range.low;
+};
+
+template <class Row, class Count, class Goal>
+DEVICE float select(Block& block, SelectStorage& s, const Row& row, Range range, Count count_of,
+                    Goal goal) {
+  return Selection<Row, Count, Goal>{block, s, row, count_of, goal}.within(range);
 }
 
 // `range` is what Row::read found.

@@ -5,7 +5,7 @@
 
 namespace lantern {
 
-enum Outcome { kRejected, kAccepted, kAcceptedByPooling };
+enum Outcome { kRejected, kAccepted, kPooled };  // kPooled: accepted, but only by pooled mass
 
 constexpr int kUnsound = -1;  // in place of a fresh column
 
@@ -21,7 +21,8 @@ struct alignas(16) TreeStorage {
   // The children of the node that is being judged, in order. A repeated sibling's draft is -1.
   unsigned child_bits[kMaxNodes / 32];
   int child[kMaxNodes], draft[kMaxNodes];
-  float proposal[kMaxNodes];
+  float mass[kMaxNodes];  // of each draft, under q if they were sampled and otherwise under p
+  unsigned repeats;       // the table named a token twice, so a pool's mass overstates its removal
 };
 
 // Returns the first fault that does not need the logits, or kOk.
@@ -106,7 +107,7 @@ DEVICE void write_verdict(Block& block, const TreeStorage& s, const VerifyParams
   for (int i = length - 1, node = end, below = -1; i >= 0; --i) {
     tokens[i] = p.logits.first + (below < 0 ? s.fresh[node] : s.column[below]);
     path[i] = node;
-    relaxed += s.outcome[node] == kAcceptedByPooling;
+    relaxed += s.outcome[node] == kPooled;
     below = node, node = s.parent[node];
   }
   int64_t* counts = p.out + 2 * batch * nodes + request;

@@ -44,7 +44,8 @@ DEVICE void prefetch_rows(const Logits& logits, int request, int node) {
 }
 
 template <bool kHeld>
-__global__ void __launch_bounds__(kThreads, 1) verify_kernel(const __grid_constant__ VerifyParams p) {
+__global__ void __launch_bounds__(kThreads, 1)
+    verify_kernel(const __grid_constant__ VerifyParams p) {
   VerifyStorage& storage = *reinterpret_cast<VerifyStorage*>(shared_memory);
   Block block(storage.block);
   const bool per_node = p.scratch != nullptr;
@@ -78,8 +79,7 @@ __global__ void __launch_bounds__(kThreads, 1) verify_kernel(const __grid_consta
 const char* verify(const VerifyParams& p, Place place) {
   const int64_t blocks = int64_t(p.logits.batch) * (p.scratch ? p.logits.rows : 1);
   const int bytes = sizeof(VerifyStorage) + 4 * mask_words(p.logits.width);
-  return launch_rows(verify_kernel<true>, verify_kernel<false>, p, blocks, bytes,
-                     16 * groups_of(p.logits.width), place);
+  return launch_rows(verify_kernel<true>, verify_kernel<false>, p, blocks, bytes, place);
 }
 
 const char* probe(int device) {

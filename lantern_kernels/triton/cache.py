@@ -12,7 +12,8 @@ from . import launch
 
 @triton.jit(do_not_specialize=["prefix"])
 def compact_kernel(
-    cache: tensor, sizes: tl.tuple, strides: tl.tuple, nodes: tensor, node_strides: tl.tuple, count: tensor,
+    cache: tensor, sizes: tl.tuple, strides: tl.tuple, nodes: tensor,
+    node_strides: tl.tuple, count: tensor,
     prefixes: tensor, prefix_stride: tensor, prefix: tensor,
     DIMS: constexpr, NODES: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip

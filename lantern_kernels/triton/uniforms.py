@@ -37,7 +37,8 @@ def _halves(at: tensor) -> tuple:
 
 @triton.jit
 def uniforms_kernel(
-    out: tensor, seeds: tensor, seed_stride: tensor, counter: tensor, counter_stride: tensor, n: tensor,
+    out: tensor, seeds: tensor, seed_stride: tensor, counter: tensor,
+    counter_stride: tensor, n: tensor,
     BLOCK: constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(n, BLOCK)

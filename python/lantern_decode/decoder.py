@@ -190,5 +190,8 @@ class Decoder:
                 raise ValueError(
                     f"seed {seed} ended in {name}; the weights may overflow their dtype"
                 )
-        fields = (x.tolist() for x in (batch.tokens[:, :-1], batch.steps, batch.relaxed))
-        return [Result(*row, self._model) for row in zip(prompts, seeds, *fields, strict=True)]
+        tokens, steps, relaxed = (x.tolist() for x in (batch.tokens, batch.steps, batch.relaxed))
+        return [
+            Result(prompt, seeds[i], tokens[i][:-1], steps[i], relaxed[i], self._model)
+            for i, prompt in enumerate(prompts)
+        ]

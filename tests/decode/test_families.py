@@ -9,15 +9,15 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import families
-from support.families import CODES
-from support.models import drafter_for
 
 import lantern_decode as ld
 import lantern_kernels as lk
 from lantern_decode.drafters import NAMES
 from lantern_decode.models.base import causal
 from lantern_decode.models.eagle import save_drafter
+from support import families
+from support.families import CODES
+from support.models import drafter_for
 
 PROMPTS, CFG = ["a red fox in the snow", "snow"], 3.0
 

@@ -28,7 +28,8 @@ def plain(q, k, v, seen, scale):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "width", "nodes", "queries", "longest"),
-    [(2, 2, 64, 60, 60, 700), (4, 1, 100, 41, 10, 90), (6, 2, 7, 1, 1, 300), (1, 1, 256, 256, 256, 3),
+    [(2, 2, 64, 60, 60, 700), (4, 1, 100, 41, 10, 90), (6, 2, 7, 1, 1, 300),
+     (1, 1, 256, 256, 256, 3),
      (2, 1, 128, 65, 65, 0)],
 )  # fmt: skip
 def test_error_is_at_most_twice_pytorchs(

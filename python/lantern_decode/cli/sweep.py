@@ -78,7 +78,7 @@ def _grid(args: Namespace, model: ImageModel) -> list[Point]:
 def _decoders(
     args: Namespace, model: ImageModel, grid: list[Point]
 ) -> tuple[Callable[[Point], Decoder], str]:
-    """A way to make each point's decoder, once all are known to be valid; and the drafter's mark."""
+    """Checks every point. Returns a maker of decoders, and a fingerprint of their drafting."""
     drafter = load_drafter(args.drafter, model) if args.drafter else None
     table, tree = options.neighbors(max(point.k or 0 for point in grid), model), options.tree(args)
 

@@ -47,7 +47,7 @@ class Features:
 
     def _batch(self, pictures: list[Image.Image]) -> Tensor:
         if self.processor is None:
-            levels = torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2)
+            levels = torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)
             return self.network(levels.to(self.device))
         options: dict[str, Any] = {}
         if self.size:

@@ -13,7 +13,7 @@ FORMAT = 1  # "lantern_kernels_format" in config.json; LANTERN's own folders hav
 
 
 class Eagle(nn.Module):
-    """Its slot j holds the target's state at slot j and token at j + 1, at that token's position."""
+    """Slot j reads the target's state at j and its token at j + 1, at that token's position."""
 
     def __init__(
         self,

@@ -6,13 +6,19 @@ import torch
 
 from .. import checkpoints
 from . import llamagen_files
+from .backbone import Backbone
 from .base import ImageModel
 from .chameleon import Anole, Lumina
 from .emu3 import Emu3
 from .janus import Janus
 from .vqgan import VQGAN
 
-FAMILIES = {"anole": Anole, "emu3": Emu3, "janus": Janus, "lumina": Lumina}
+FAMILIES: dict[str, type[Backbone]] = {
+    "anole": Anole,
+    "emu3": Emu3,
+    "janus": Janus,
+    "lumina": Lumina,
+}
 _SUPPORTED = "LlamaGen, Anole, Lumina-mGPT, Janus-Pro and Emu3"
 
 

@@ -64,15 +64,19 @@ inline void __syncthreads() { host::block_barrier(); }
 inline void __threadfence() {}
 
 template <class T>
-T __shfl_xor_sync(unsigned, T value, int mask) {
-  const unsigned* lanes = host::exchange(host::bits<unsigned>(value));
-  return host::bits<T>(lanes[threadIdx.x % 32 ^ mask]);
+T __shfl_sync(unsigned, T value, int lane) {
+  return host::bits<T>(host::exchange(host::bits<unsigned>(value))[lane]);
 }
 
 template <class T>
-T __shfl_up_sync(unsigned, T value, unsigned by) {
-  const unsigned* lanes = host::exchange(host::bits<unsigned>(value));
-  return threadIdx.x % 32 < by ? value : host::bits<T>(lanes[threadIdx.x % 32 - by]);
+T __shfl_xor_sync(unsigned all, T value, int mask) {
+  return __shfl_sync(all, value, threadIdx.x % 32 ^ mask);
+}
+
+template <class T>
+T __shfl_up_sync(unsigned all, T value, unsigned by) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(all, value, lane < by ? lane : lane - by);
 }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {

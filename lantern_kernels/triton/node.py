@@ -154,6 +154,7 @@ def judge_sampled(
                 if left > 0:
                     total, level = left, higher
                 else:  # rounding left nothing
+                    tl.debug_barrier()
                     if removes:
                         tl.store(state[0] + columns, marks, removed)
                     tl.store(state[0] + x, _DRAFTED, own > 0)

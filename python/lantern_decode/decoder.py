@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -152,7 +153,10 @@ class Decoder:
         """
         if isinstance(prompts, (str, int)):
             raise TypeError(f"prompts must be a list, such as [{prompts!r}]")
-        seeds = list(range(seed, seed + len(prompts)) if isinstance(seed, int) else seed)
+        # Labels and seeds may come from torch or NumPy.
+        prompts = [int(p) if getattr(p, "ndim", None) == 0 else p for p in prompts]
+        given = np.asarray(seed, dtype=object).tolist()
+        seeds = given if isinstance(given, list) else [int(given) + i for i in range(len(prompts))]
         if len(seeds) != len(prompts) or not all(-(2**63) <= s < 2**63 for s in seeds):
             raise ValueError("seed must be one 64-bit integer, or one for each prompt")
         if batch_size < 1:

@@ -56,6 +56,16 @@ def _table(text: str, wanted: Collection[str]) -> list[dict[str, str]]:
     return [dict(zip(names, row + [""] * len(names), strict=False)) for row in rows]
 
 
+def _json_lines(text: str) -> list[Any]:
+    records = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            records += [json.loads(line)] if line.strip() else []
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{error.msg}: line {number} column {error.colno}") from None
+    return records
+
+
 def read_records(path: Path, wanted: Collection[str] = COLUMNS) -> list[Any]:
     """A line, a JSON value or a table's row for each entry. A table needs a `wanted` column."""
     text, kind = read_text(path), path.suffix.lower()
@@ -63,7 +73,7 @@ def read_records(path: Path, wanted: Collection[str] = COLUMNS) -> list[Any]:
         if kind in (".csv", ".tsv"):
             return _table(text, wanted)
         if kind == ".jsonl":
-            return [json.loads(line) for line in text.split("\n") if line.strip()]
+            return _json_lines(text)
         if kind != ".json":
             return text.split("\n")
         value = json.loads(text)

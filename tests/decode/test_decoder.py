@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -75,6 +76,7 @@ def test_an_image_depends_on_its_seed_and_not_on_its_batch(draft):
     decoder = ld.Decoder(model, drafter_for(model), draft=draft)
     together = decoder.generate([0, 1, 1, 2], seed=5)
     assert decoder.generate([2, 1], seed=[8, 6], batch_size=1) == [together[3], together[1]]
+    assert decoder.generate(torch.tensor([0, 1]), seed=np.int64(5)) == together[:2]
     assert together[1].tokens != together[2].tokens
 
 

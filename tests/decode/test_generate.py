@@ -82,7 +82,6 @@ def test_nothing_is_overwritten(command, lantern, tmp_path):
         (["--prompt", "a cat"], "class label"),
         (["--prompts", "absent.txt"], "absent.txt"),
         (["--label", 0, "--draft", "dynamic"], "needs a drafter"),
-        (["--label", 0, "--delta", 0.4], "no effect"),
         (["--label", 0, "--rule", "lantern", "--delta", 2], "delta must be"),
         (["--label", 0, "--rule", "lantern", "--k", 12], "k must be below"),
         (["--label", 0, "--temperature", -1], "temperature"),
@@ -93,6 +92,10 @@ def test_nothing_is_overwritten(command, lantern, tmp_path):
 def test_one_line_before_any_work(flags, message, command, lantern, tmp_path):
     assert message in lantern(*command, *flags, "--out", tmp_path / "out", fails=True)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_budget_without_its_rule_is_pointed_out(command, lantern, tmp_path):
+    assert "no effect" in lantern(*command, "--label", 0, "--delta", 0.4, "--out", tmp_path / "out")
 
 
 def test_two_ranks_share_the_prompts(command, lantern, torchrun, tmp_path):

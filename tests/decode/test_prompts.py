@@ -51,6 +51,7 @@ def test_labels(name, text, tmp_path):
         ("p.csv", b"id,prompt\n1,a dog, asleep\n", "row 1 has more fields"),
         ("p.csv", b'id,prompt\n1,"a dog\n2,a cat\n', "cannot read"),
         ("p.json", b'["a", ', "cannot read"),
+        ("p.jsonl", b'"a"\n\n{"text":\n', "line 3"),
         ("p.json", b'{"a": 1}', "JSON list"),
         ("p.json", b'["a", null]', "entry 2"),
     ],

@@ -61,6 +61,13 @@ def calls():
     lk.proximity_table(empty(2048, 8, dtype=torch.float32), 1000, **on)
     lk.proximity_table(empty(2, 1), 1, **on)
     lk.Tree(many, max_depth=1, max_children=1, **on)
+    # Triton turns an argument of 1 into a constant, which is another type.
+    one, index, ones = empty(1, 1, 2), tokens[:, :1], {"token_range": (1, 2), **on}
+    lk.verify(one, index, index, rule=lk.Lantern(table[:1, :1], 0.1, offset=2), **ones)
+    lk.distribution(one, **ones)
+    lk.aggregate(one[0, :, :1], index, lk.Lantern(table[:1, :1], 0.1, offset=1), **on)
+    lk.uniforms(index[0], index[0], 1, **on)
+    lk.Tree(index, max_depth=1, max_children=1, **on)
     lengths = tokens[0, :2]
     lk.compact_cache(empty(36, 2, 2, 20, 64, 64), tokens.expand(2, -1), lengths, **on)
     lk.compact_cache(empty(1, 1, 1, 1), tokens[:, :1], 0, **on)

@@ -35,11 +35,11 @@ def run(args: Namespace) -> None:
         "Jacobi, exact": ("jacobi", lk.Exact()),
     }
     labels, rows = range(model.labels), {}
-    print(f"{len(labels)} images of {model.length} tokens, one at a time, on {model.device}")
+    print(f"{len(labels)} images of {model.length} tokens, two at a time, on {model.device}")
     print(f"{'':22}{'tokens a step':>14}{'seconds':>9}")
     for name, (draft, rule) in methods.items():
         decoder = Decoder(model, drafter, draft=draft, rule=rule, cfg_scale=demo.CFG_SCALE)
-        made = timed(decoder, model, labels, args.seed, batch_size=1)
+        made = timed(decoder, model, labels, args.seed, batch_size=2)
         print(f"{name:22}{made.tokens_a_step:14.2f}{made.seconds:9.2f}", flush=True)
         rows[f"{name}\n{made.tokens_a_step:.2f} tokens a step"] = [r.image for r in made.results]
     if model.device.type == "cpu":

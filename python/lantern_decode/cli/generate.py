@@ -1,5 +1,6 @@
 """Generate images. Writes a PNG for each and results.jsonl, and resumes if it was stopped."""
 
+import sys
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -28,11 +29,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _budget(args: Namespace) -> float:
-    """The rule's delta or ratio. A flag that the rule would ignore is refused."""
+    """The rule's delta or ratio. A flag that the rule ignores gets a warning."""
     used = {"exact": None, "lantern++": "ratio"}.get(args.rule, "delta")
     for flag in ("delta", "ratio"):
         if getattr(args, flag) is not None and flag != used:
-            raise ValueError(f"--{flag} has no effect under --rule {args.rule}")
+            print(f"warning: --{flag} has no effect under --rule {args.rule}", file=sys.stderr)
     if args.rule == "lantern++":
         return 3.0 if args.ratio is None else args.ratio
     return 0.1 if args.delta is None else args.delta

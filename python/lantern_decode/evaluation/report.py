@@ -19,7 +19,7 @@ def _cell(value: Any) -> str:
 
 def table(rows: list[Row], distance: str) -> str:
     titles = {
-        "draft": "Draft", "rule": "Rule", "k": "k", "budget": "δ or λ",
+        "draft": "Draft", "rule": "Rule", "k": "k", "budget": "Delta or ratio",
         "tokens_a_step": "Tokens a step", "speed_up": "Speed-up", "pooled_share": "Pooled share",
         "distance": distance, "clip_score": "CLIP score",
     }  # fmt: skip

@@ -27,9 +27,9 @@ def _turns(positions: Tensor, grid: int, head_dim: int) -> Tensor:
 @fused
 def _rotate(q: Tensor, k: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
     cos, sin = turns
-    a, b = torch.stack([q, k]).float().unflatten(-1, (-1, 2)).unbind(-1)
+    a, b = torch.cat([q, k], 2).float().unflatten(-1, (-1, 2)).unbind(-1)
     both = torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2).to(q.dtype)
-    return both[0], both[1]
+    return both[:, :, : q.shape[2]], both[:, :, q.shape[2] :]
 
 
 class _Labels(nn.Module):

@@ -1,0 +1,129 @@
+"""Runs the benchmarks and writes docs/measured-gpu.md, or -cpu.md, and its chart.
+
+python benchmarks/report.py [pytest's arguments]
+"""
+
+import importlib.metadata
+import json
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+
+from lantern_decode import files
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = ("torch", "triton", "transformers", "flashinfer-python", "sgl-kernel")
+Cells = dict[str, dict[str, dict[str, Any]]]  # by row, then by column
+
+METHOD = """\
+Every figure is from one run of `python benchmarks/report.py`, which wrote this page. Times are
+medians, in µs for one call, over rotating inputs. *eager* is wall clock with a wait after each
+call, *graph* is a CUDA graph of many calls, and *host* leaves out the wait. [Speed](speed.md)
+describes the workloads and the targets."""
+
+
+def bandwidth() -> float:
+    """Bytes a second that the GPU reads and writes in a large copy."""
+    source, target = torch.empty(2, 2**30, dtype=torch.uint8, device="cuda")
+    times = []
+    for _ in range(10):
+        began = time.perf_counter()
+        target.copy_(source)
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - began)
+    return 2 * source.nbytes / min(times)
+
+
+def versions() -> str:
+    installed = {
+        d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()
+    }
+    found = [f"{name} {installed[name]}" for name in PACKAGES if name in installed]
+    return ", ".join([f"Python {platform.python_version()}", *found])
+
+
+def collect(results: list[dict[str, Any]], rate: float | None) -> dict[str, Cells]:
+    tables: dict[str, Cells] = defaultdict(lambda: defaultdict(dict))
+    for cell in (result["extra_info"] for result in results):
+        cells = tables[cell["table"]]
+        cells[cell["row"]][cell["column"]] = cell
+        if (size := cell["notes"].pop("bytes", None)) and rate:
+            floor = f"floor: reading its bytes at the {rate / 1e12:.2f} TB/s of a copy"
+            cells[floor][cell["column"]] = {"us": 1e6 * size / rate, "notes": {}}
+    return tables
+
+
+def columns_of(cells: Cells) -> list[str]:
+    return list(dict.fromkeys(column for row in cells.values() for column in row))
+
+
+def markdown(title: str, cells: Cells) -> str:
+    def text(cell: dict[str, Any] | None) -> str:
+        if cell is None:
+            return ""
+        rounded = float(format(cell["us"], ".3g"))
+        number = f"{rounded:,.1f}" if rounded < 100 else f"{rounded:,.0f}"
+        notes = ", ".join(f"{value} {name}" for name, value in cell["notes"].items())
+        return f"{number} ({notes})" if notes else number
+
+    columns = columns_of(cells)
+    lines = [["µs", *columns], ["---"] * (len(columns) + 1)]
+    lines += [[name, *(text(row.get(column)) for column in columns)] for name, row in cells.items()]
+    return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def chart(path: Path, tables: dict[str, Cells]) -> None:
+    """Each table's first column."""
+    heights = [len(cells) + 2 for cells in tables.values()]
+    figure = Figure((8, 0.27 * sum(heights)), layout="constrained")
+    axes = figure.subplots(len(tables), squeeze=False, height_ratios=heights)[:, 0]
+    for axis, (title, cells) in zip(axes, tables.items(), strict=True):
+        column = columns_of(cells)[0]
+        times = {name: row[column]["us"] for name, row in cells.items() if column in row}
+        axis.bar_label(axis.barh(list(times), list(times.values())), fmt="{:,.0f}", fontsize=7)
+        axis.set_title(f"{title} ({column}, µs)", fontsize=8, loc="right")
+        axis.set(xticks=[], xlim=(0, 1.15 * max(times.values())))
+        axis.tick_params(labelsize=7)
+        axis.invert_yaxis()
+    with files.replacing(path) as partial:
+        figure.savefig(partial, format="png", dpi=100)
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        saved = Path(folder, "results.json")
+        command = [sys.executable, "-m", "pytest", "benchmarks", f"--benchmark-json={saved}"]
+        status = subprocess.run([*command, *sys.argv[1:]], cwd=ROOT).returncode
+        if status not in (0, 1) or not saved.exists() or not saved.stat().st_size:
+            return status or 1
+        run = json.loads(saved.read_text())
+    gpu, chip = torch.cuda.is_available(), run["machine_info"]["cpu"].get("brand_raw", "a CPU")
+    tables = collect(run["benchmarks"], bandwidth() if gpu else None)
+    cpu = f"{chip}, {torch.get_num_threads()} thread(s)"
+    stem = "measured-gpu" if gpu else "measured-cpu"
+    parts = [
+        f"# Measured on {torch.cuda.get_device_name() if gpu else cpu}",
+        f"{versions()}.",
+        METHOD,
+    ]
+    if status:
+        parts.append("Some benchmarks failed in this run, and their cells are missing.")
+    parts += [markdown(title, cells).rstrip() for title, cells in tables.items()]
+    chart(ROOT / "docs" / f"{stem}.png", tables)
+    files.write_text(
+        ROOT / "docs" / f"{stem}.md",
+        "\n\n".join([*parts, f"![The tables' first columns]({stem}.png)\n"]),
+    )
+    return status
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

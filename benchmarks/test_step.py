@@ -77,9 +77,9 @@ def test_janus(draft, timed, device, tmp_path):
         time_a_step(ld.Decoder(model, draft=draft), "a red fox", timed, table, device, [model])
         return
     ids = torch.tensor([[0, 3, 6, 7, 8, 4, 5]], device=device)
-    options = {"generation_mode": "image", "guidance_scale": 5, "do_sample": True}
+    options = {"guidance_scale": 5, "do_sample": True}
     timed(
-        [lambda: theirs.generate(ids, torch.ones_like(ids), **options)],
+        [lambda: families.janus_generate(theirs, ids, torch.ones_like(ids), **options)],
         table,
         draft,
         "a step",

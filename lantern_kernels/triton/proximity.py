@@ -22,7 +22,7 @@ def distance_kernel(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for _ in range(dims):
+    for _ in tl.range(dims, loop_unroll_factor=4):  # so that loads overlap
         mine = tl.load(axes + first + row, row < rows, other=0.0).to(tl.float32)
         difference = mine - tl.load(axes + column, column < codes, other=0.0).to(tl.float32)
         total += difference * difference

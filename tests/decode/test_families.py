@@ -25,8 +25,10 @@ PROMPTS, CFG = ["a red fox in the snow", "snow"], 3.0
 def janus_tokens(theirs, tokenizer, _):
     texts = [f"<|User|>: {prompt}\n\n<|Assistant|>:<begin_of_image>" for prompt in PROMPTS]
     inputs = tokenizer(texts, padding=True, return_tensors="pt")
-    options = {"generation_mode": "image", "guidance_scale": CFG, "do_sample": False}
-    return theirs.generate(inputs.input_ids, inputs.attention_mask, **options).tolist()
+    options = {"guidance_scale": CFG, "do_sample": False}
+    return families.janus_generate(
+        theirs, inputs.input_ids, inputs.attention_mask, **options
+    ).tolist()
 
 
 def emu3_tokens(theirs, tokenizer, _):

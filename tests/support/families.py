@@ -1,5 +1,7 @@
 """Small random models of the real transformers classes, saved as they would be published."""
 
+import inspect
+
 import tokenizers
 import torch
 import transformers
@@ -99,3 +101,10 @@ def save(family, folder):
         options["vq"] = folder / "vqgan.ckpt"
         torch.save({"state_dict": small_vq(CODES).state_dict()}, options["vq"])
     return model, options
+
+
+def janus_generate(model, ids, mask, **options):
+    """Its own image generation, given a cache because transformers 5.17 fails to make one."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    options[name] = transformers.DynamicCache()
+    return model.generate(ids, mask, generation_mode="image", **options)

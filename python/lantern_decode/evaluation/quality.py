@@ -37,9 +37,9 @@ class Features:
                 ) from error
             return
         with pretrained(f"the feature network {name}") as transformers:
-            self.processor = transformers.AutoImageProcessor.from_pretrained(
-                name, trust_remote_code=False
-            )
+            # By its own module: in transformers 5.17 the top-level name insists on torchvision.
+            auto = need("transformers.models.auto.image_processing_auto", "sweep")
+            self.processor = auto.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
             self.network = transformers.AutoModel.from_pretrained(
                 name, dtype=torch.float32, trust_remote_code=False
             ).to(device)

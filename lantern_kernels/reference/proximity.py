@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import checks
+from .mode import may_read
 
 
 def _nearest(distances: Tensor, k: int) -> Tensor:
@@ -13,9 +14,11 @@ def _nearest(distances: Tensor, k: int) -> Tensor:
     values, found = distances.topk(k, largest=False)
     # topk takes any of the codes that tie for last place; swap in those with the lowest ids.
     last = values[:, -1:]
-    tied = torch.where(distances == last, ids, torch.inf).topk(k, largest=False).values
-    spare = place - (values < last).sum(1, keepdim=True)
-    found = torch.where(spare >= 0, tied.gather(1, spare.clamp(min=0)), found.float())
+    found, ties = found.float(), distances == last
+    if not may_read(distances) or ties.sum() > len(distances):
+        tied = torch.where(ties, ids, torch.inf).topk(k, largest=False).values
+        spare = place - (values < last).sum(1, keepdim=True)
+        found = torch.where(spare >= 0, tied.gather(1, spare.clamp(min=0)), found)
     # A distance's rank and an id's rank are both below 4,096, so one fp32 key holds the pair.
     rank = (values > values.roll(1, 1)).float().cumsum(1)
     found, order = found.sort(1)

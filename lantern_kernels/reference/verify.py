@@ -1,6 +1,7 @@
 """Checks the requests, runs the walk that each needs, and packs the verdict."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,10 @@ from .aggregate import read_rule, valid_budgets
 from .distribution import read_filters, setting
 from .drafts import Drafts, Rows, Walk, read_drafts, rows_of
 from .mode import may_read
+
+# A CPU takes a few requests at a time. Their rows then stay in its cache, and fewer of them are
+# carried along while the longest path is walked.
+_CPU_COLUMNS = 2**16
 
 
 def _pack(drafts: Drafts, walk: Walk, status: Tensor, lo: int) -> Tensor:
@@ -42,6 +47,21 @@ def verify(
     max_depth: int,
     max_children: int,
 ) -> Tensor:
+    batch, nodes = tokens.shape
+    size = max(1, _CPU_COLUMNS // (hi - lo))
+    if batch > size and may_read(tokens):
+        parents = None if parents is None else parents.expand_as(tokens)
+        inputs, parts = (logits, uncond, tokens, parents, uniforms, draft_probs), []
+        for first in range(0, batch, size):
+            some: list[Any] = [
+                x if x is None else x[first : first + size] for x in (*inputs, *tensors)
+            ]
+            rest = numbers, kind, offset, lo, hi, max_depth, max_children
+            arguments: list[Any] = [*some[:6], neighbors, some[6:], *rest]
+            packed, count = verify(*arguments), len(some[0])
+            parts.append(packed.split([count * nodes] * 2 + [count] * 3))
+        return torch.cat([part[field] for field in range(5) for part in parts])
+
     filters, valid = read_filters(tensors, numbers, uncond is not None, logits)
     if tensors[4] is not None:
         valid = valid & valid_budgets(kind, tensors[4])
@@ -55,7 +75,7 @@ def verify(
     ok = (status == 0)[:, None]
 
     # Without bounds the loops could take N * N / 2 rounds, which is worse than waiting for a GPU.
-    early = may_read(tokens, wait=max(max_depth, max_children) >= tokens.shape[1])
+    early = may_read(tokens, wait=max(max_depth, max_children) >= nodes)
     temperatures = tensors[1]
     if temperatures is None and numbers[1] == 0:
         return _pack(drafts, greedy_walk.walk(rows, drafts, rule, ok, early), status, lo)

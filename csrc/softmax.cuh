@@ -60,10 +60,9 @@ struct ByBits {
   Range range;
   unsigned top, shift;
 
-  DEVICE explicit ByBits(Range range)
-      : range(range),
-        top(ordered(range.high)),
-        shift(max(0, 21 - __clz(top - ordered(range.low)))) {
+  DEVICE explicit ByBits(Range range) : range(range) {
+    top = ordered(range.high);
+    shift = max(0, 21 - __clz(top - ordered(range.low)));
     static_assert(kBins == 1 << (32 - 21));
   }
 

@@ -29,6 +29,6 @@ def test_triton(capability, kilobytes):
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("source", sorted(ROOT.glob("csrc/*.cu")), ids=lambda path: path.stem)
 def test_cuda(source, capability, tmp_path):
-    flags = ["-std=c++17", "-O3", f"-arch=sm_{capability}", "-Werror=all-warnings", "-cubin"]
+    flags = ["-std=c++17", "-O3", f"-arch=sm_{capability}", "-Werror=all-warnings", "-c"]
     subprocess.run(["nvcc", *flags, source, "-o", tmp_path / "out"], check=True)
     assert f"{source.stem}_kernel".encode() in (tmp_path / "out").read_bytes()

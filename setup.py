@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from setuptools import Extension, find_packages, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = sorted(str(path) for pattern in ("*.cu", "*.cpp") for path in Path("csrc").glob(pattern))
@@ -69,10 +69,10 @@ class NinjaBuild(build_ext):
 
 
 setup(
-    packages=find_packages(include=["lantern_kernels*"])
-    + find_packages("python", include=["lantern_decode*"]),
+    packages=find_namespace_packages(include=["lantern_kernels*"])
+    + find_namespace_packages("python", include=["lantern_decode*"]),
     package_dir={"lantern_kernels": "lantern_kernels", "lantern_decode": "python/lantern_decode"},
-    package_data={"": ["py.typed"], "lantern_decode.demo": ["weights/*", "weights/drafter/*"]},
+    package_data={"": ["py.typed"], "lantern_decode.demo": ["weights/*.*", "weights/*/*.*"]},
     ext_modules=[Extension("lantern_kernels._C", SOURCES)] if find_nvcc() else [],
     cmdclass={"build_ext": NinjaBuild},
 )

@@ -1,6 +1,7 @@
 """The decoding loop, for every model and every way of drafting."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -26,7 +27,8 @@ class Loop:
         self.batch, self.drafter, self.rule = batch, drafter, rule
         slots = batch.prefix_slots + model.length + drafter.nodes
         self.cache = Cache(model.shape, batch.rows, slots, model)
-        self.replay = lk.capture(self.step, model.device)
+        # Weakly, so that the cache and the graph go with the loop and do not wait for a collection.
+        self.replay = lk.capture(functools.partial(Loop.step, weakref.proxy(self)), model.device)
 
     def prefill(self, prefix: Prefix, seeds: list[int]) -> None:
         batch, model, slots = self.batch, self.batch.model, prefix.embeds.shape[1]
@@ -172,10 +174,7 @@ class Decoder:
     def _loop_for(self, size: int, prefix: Prefix) -> Loop:
         slots = -(-prefix.embeds.shape[1] // 64) * 64  # so that most batches fit the last graph
         if self._loop and (self._loop.batch.size != size or self._loop.batch.prefix_slots < slots):
-            del (
-                self._loop.replay
-            )  # it refers to the loop, whose cache must go before the next comes
-            self._loop = None
+            self._loop = None  # its cache must go before the next comes
         if self._loop is None:
             batch = Batch(self._model, self._sampling, size, slots)
             self._loop = Loop(batch, self._drafter(batch), self._rule)

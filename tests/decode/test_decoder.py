@@ -1,4 +1,6 @@
+import functools
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import lantern_decode as ld
 import lantern_kernels as lk
 from lantern_decode.drafters import NAMES
-from support.models import drafter_for, llamagen, logits_without_a_cache
+from support.models import drafter_for, llamagen, logits_without_a_cache, step_without_a_host
 
 every_draft = pytest.mark.parametrize("draft", NAMES)
 
@@ -118,6 +120,14 @@ def test_a_step_traced_once_decodes_every_image(draft, monkeypatch):
     )
 
 
+def test_a_decoders_cache_goes_with_it():
+    decoder = ld.Decoder(llamagen())
+    decoder.generate([0])
+    cache = weakref.ref(decoder._loop.cache)
+    del decoder
+    assert cache() is None
+
+
 def test_defaults():
     model = llamagen()
     drafter, lantern = drafter_for(model), lk.Lantern(lk.proximity_table(model.codebook(), 2), 0.1)
@@ -152,3 +162,31 @@ def test_overflowing_weights_raise(draft):
 def test_bad_arguments(message, options, prompts):
     with pytest.raises((ValueError, TypeError), match=message):
         ld.Decoder(llamagen(), **options).generate(prompts)
+
+
+@every_draft
+def test_a_step_never_touches_the_host(draft):
+    assert step_without_a_host(llamagen(), draft) == {"meta"}
+
+
+@every_draft
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_the_fused_kernels_draw_the_references_image(draft, backend, device, monkeypatch):
+    model = llamagen(grid=3).to(device)
+    rule = lk.BoundedTV(lk.proximity_table(model.codebook(), 5), 0.3)
+    found = []
+    for choose in (lambda *_: "reference", lambda _, fused, *__: fused[0]):
+        monkeypatch.setattr(lk.backends, "choose", functools.cache(choose))
+        found.append(ld.Decoder(model, drafter_for(model), draft=draft, rule=rule).generate([1]))
+    assert found[0] == found[1]
+
+
+def test_the_functions_that_a_gpu_compiles_trace_whole(monkeypatch):
+    model = llamagen(grid=3)
+    expected = ld.Decoder(model, drafter_for(model)).generate([0, 1, 2], batch_size=2)
+    monkeypatch.setattr("lantern_decode.models.layers._worth_compiling", lambda x: True)
+    with torch.compiler.set_stance(force_backend="eager"):
+        torch._dynamo.utils.counters.clear()
+        assert ld.Decoder(model, drafter_for(model)).generate([0, 1, 2], batch_size=2) == expected
+    counters = torch._dynamo.utils.counters
+    assert counters["stats"]["unique_graphs"] >= 4 and not counters["graph_break"]

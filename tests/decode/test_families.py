@@ -17,7 +17,7 @@ from lantern_decode.models.base import causal
 from lantern_decode.models.eagle import save_drafter
 from support import families
 from support.families import CODES
-from support.models import drafter_for
+from support.models import drafter_for, step_without_a_host
 
 PROMPTS, CFG = ["a red fox in the snow", "snow"], 3.0
 
@@ -191,3 +191,7 @@ def test_anoles_drafter_is_a_chameleon_layer(family, tmp_path):
         ids, states, model.rotary(positions), causal(positions[0, :1])
     )
     torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_step_never_touches_the_host(family):
+    assert step_without_a_host(family.ours, "jacobi") == {"meta"}

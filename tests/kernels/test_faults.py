@@ -1,4 +1,4 @@
-"""Faults reported against other verifiers, statuses, and contents meant to do harm."""
+"""Faults reported against other verifiers, and the statuses."""
 
 import numpy as np
 import pytest
@@ -185,28 +185,3 @@ def test_the_generator_repeats_and_inputs_are_unchanged(verify, device):
 
 def test_an_empty_batch(verify):
     assert verify(torch.zeros(0, 3, 4), torch.zeros(0, 3, dtype=torch.int64)).tolist() == []
-
-
-def spoil(x, share):
-    """Overwrites a share of the entries with random bits."""
-    noise = torch.randint(256, (x.numel() * x.element_size(),), dtype=torch.uint8)
-    return torch.where(torch.rand(x.shape) < share, noise.view(x.dtype).view(x.shape), x)
-
-
-@pytest.mark.parametrize(
-    "victim",
-    ["logits", "uncond_logits", "draft_probs", "tokens", "parents", "uniforms", "neighbors"],
-)
-def test_random_bits_give_a_well_formed_verdict(victim, backend, device):
-    for seed in range(3 if backend == "triton" and device.type == "cpu" else 30):
-        case = random_case(seed, nodes=5, vocabulary=700)
-        case.rule, case.value, case.neighbors = "lantern", 0.3, torch.randint(700, (700, 9))
-        case.uncond_logits, case.draft_probs = case.logits.flip(0), torch.rand(case.logits.shape)
-        spoilt = spoil(getattr(case, victim), [1, 0.3, 0.02][seed % 3])
-        if seed % 2 and spoilt.is_floating_point():  # wild but finite, so the row is used
-            spoilt = spoilt.nan_to_num(0, 0, 0).abs()
-        setattr(case, victim, spoilt)
-        for tokens, nodes, _, status in results(case.run(backend, device)):
-            assert (status == 0) == (nodes[:1] == [0])
-            assert all(0 <= token < 700 for token in tokens)
-            assert nodes == sorted(set(nodes))

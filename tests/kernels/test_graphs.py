@@ -12,13 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import lantern_kernels as lk
 from support import calls
 
-PAIRS = [
-    (call, name)
-    for call in calls.INPUTS
-    for name in ("reference", "triton", "cuda")
-    if name != "cuda" or call in calls.IN_CUDA
-]
-every_call = pytest.mark.parametrize(("call", "backend"), PAIRS, indirect=["backend"])
+every_call = pytest.mark.parametrize(("call", "backend"), calls.PAIRS, indirect=["backend"])
 
 
 @pytest.fixture(autouse=True)

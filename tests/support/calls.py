@@ -100,7 +100,13 @@ INPUTS = {
     ),
     compact_cache: lambda: (torch.randn(2, 2, 1, 300, 4), torch.randint(-1, 5, (2, 5)), _lengths()),
 }
-IN_CUDA = (verify_static, verify_each_its_own, verify_greedy_chain, distribution, aggregate)
+_IN_CUDA = (verify_static, verify_each_its_own, verify_greedy_chain, distribution, aggregate)
+PAIRS = [
+    (call, name)
+    for call in INPUTS
+    for name in ("reference", "triton", "cuda")
+    if name != "cuda" or call in _IN_CUDA
+]
 
 
 def inputs(call, seed, device="cpu"):

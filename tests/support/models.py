@@ -1,7 +1,15 @@
 """Tiny random LlamaGen checkpoints, in the published layouts."""
 
-import torch
+import copy
 
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import lantern_kernels as lk
+from lantern_decode import drafters
+from lantern_decode.batch import Batch, Sampling
+from lantern_decode.decoder import Loop
 from lantern_decode.models.base import Shape
 from lantern_decode.models.eagle import Eagle, save_drafter
 from lantern_decode.models.layers import LLAMAGEN_KEYS, split_blocks
@@ -46,3 +54,21 @@ def logits_without_a_cache(model, prompts, tokens, cfg_scale):
     index = torch.arange(tokens.shape[1] + 1, device=tokens.device)[None]
     cond, uncond = model.head(states, index).double().chunk(2)
     return uncond + cfg_scale * (cond - uncond)
+
+
+def step_without_a_host(model, draft):
+    """Runs a step on the meta device, which refuses host reads. Returns the devices it used."""
+    model, devices = copy.deepcopy(model).to("meta"), set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            devices.update(x.device.type for x in tree_leaves((args, result)) if torch.is_tensor(x))
+            return result
+
+    batch = Batch(model, Sampling(3.0, 1.0, 5, 0.9), 2, 8)
+    drafter = drafters.choose(draft, drafter_for(model), None, 3)(batch)
+    loop = Loop(batch, drafter, lk.Exact())
+    with Watch():
+        loop.replay()
+    return devices

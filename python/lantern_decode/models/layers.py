@@ -61,6 +61,10 @@ def split_blocks(state: Mapping[str, Tensor], layout: Layout, shape: Shape) -> d
     return result
 
 
+def _worth_compiling(x: Tensor) -> bool:
+    return x.is_cuda and not torch.is_grad_enabled()
+
+
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles an elementwise function for inference on CUDA, where launches are its whole cost.
 
@@ -71,7 +75,13 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(x: Tensor, *args: Any) -> Any:
-        return (compiled() if x.is_cuda and not torch.is_grad_enabled() else function)(x, *args)
+        if not _worth_compiling(x):
+            return function(x, *args)
+        # Prefill, each tree level and each batch size can be a variant. Past the default limit of
+        # 8, later decoders in a process would quietly run unfused.
+        kernel = compiled()
+        with torch._dynamo.config.patch(recompile_limit=64):
+            return kernel(x, *args)
 
     return call
 

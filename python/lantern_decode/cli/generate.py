@@ -64,12 +64,12 @@ def run(args: Namespace) -> None:
 
     rank, size = runs.rank_and_size()
     done, share = results.tidy(args.out), range(rank, len(prompts), size)
-    todo = [i for i in share if i not in done or not (args.out / done[i]["file"]).exists()]
+    pending = [i for i in share if i not in done or not (args.out / done[i]["file"]).exists()]
     steps, began = 0, time.perf_counter()
-    total, initial = len(share) * model.length, (len(share) - len(todo)) * model.length
-    with tqdm(total=total, initial=initial, unit="token", disable=rank > 0 or not todo) as bar:
-        for first in range(0, len(todo), args.batch_size):
-            indices = todo[first : first + args.batch_size]
+    total, initial = len(share) * model.length, (len(share) - len(pending)) * model.length
+    with tqdm(total=total, initial=initial, unit="token", disable=rank > 0 or not pending) as bar:
+        for first in range(0, len(pending), args.batch_size):
+            indices = pending[first : first + args.batch_size]
             made = decoder.generate(
                 [prompts[i] for i in indices],
                 seed=[args.seed + i for i in indices],
@@ -79,8 +79,8 @@ def run(args: Namespace) -> None:
             results.add(args.out, indices, made)
             steps += sum(result.steps for result in made)
     results.tidy(args.out)
-    report = f"{len(todo)} new and {len(share) - len(todo)} earlier images in {args.out}"
-    if todo:
-        rate, seconds = len(todo) * model.length / steps, time.perf_counter() - began
+    report = f"{len(pending)} new and {len(share) - len(pending)} earlier images in {args.out}"
+    if pending:
+        rate, seconds = len(pending) * model.length / steps, time.perf_counter() - began
         report += f": {rate:.2f} tokens a step, {seconds:.1f} s"
     print(f"rank {rank}: {report}" if size > 1 else report)

@@ -5,7 +5,7 @@ import json
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,31 +23,39 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
-def locate(name: str | Path) -> Path:
-    """A local path, or the download of `owner/repository` or `owner/repository/file`."""
+def _ask_hub(name: str | Path, function: str, *args: str, **options: Any) -> Any:
+    import huggingface_hub
+
+    try:
+        return getattr(huggingface_hub, function)(*args, **options)
+    except Exception as error:  # its errors share no base class
+        message = f"{name} is not a local path, and the hub did not serve it: {first_line(error)}"
+        raise FileNotFoundError(message) from error
+
+
+def locate(name: str | Path, check: Callable[[Path], object] | None = None) -> Path:
+    """A local path, or the download of `owner/repository` or `owner/repository/file`.
+
+    `check` sees a repository's small files first, and may raise before its weights are fetched.
+    """
     path = Path(name).expanduser()
     if path.exists():
         return path
     match = _HUB_NAME.fullmatch(str(name))
     if not match or match[1].endswith(SUFFIXES) or Path(path.parts[0]).exists():
         raise FileNotFoundError(f"{name} does not exist")
-    import huggingface_hub as hub
-
     repository, file = match.groups()
-    try:
-        if file:
-            return Path(hub.hf_hub_download(repository, file))
-        small = ["*.json", "*.model", "*.txt", "*.jinja"]
-        folder = Path(hub.snapshot_download(repository, allow_patterns=small))
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):  # one copy is enough
-            if (folder / "config.json").exists():
-                hub.snapshot_download(repository, allow_patterns=weights)
-            if any(folder.glob(weights)):
-                return folder
-        files = [file for file in hub.list_repo_files(repository) if file.endswith(SUFFIXES)]
-    except Exception as error:  # the hub's errors share no base class
-        message = f"{name} is not a local path, and the hub did not serve it: {first_line(error)}"
-        raise FileNotFoundError(message) from error
+    if file:
+        return Path(_ask_hub(name, "hf_hub_download", repository, file))
+    small = ["*.json", "*.model", "*.txt", "*.jinja"]
+    folder = Path(_ask_hub(name, "snapshot_download", repository, allow_patterns=small))
+    if check is not None:
+        check(folder)
+    for weights in ("model*.safetensors", "pytorch_model*.bin"):  # one copy is enough
+        _ask_hub(name, "snapshot_download", repository, allow_patterns=weights)
+        if any(folder.glob(weights)):
+            return folder
+    files = [f for f in _ask_hub(name, "list_repo_files", repository) if f.endswith(SUFFIXES)]
     raise ValueError(f"name one file, as {name}/FILE, from: {', '.join(files) or 'no weights'}")
 
 

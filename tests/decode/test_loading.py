@@ -74,7 +74,7 @@ def test_mismatched_files(folder):
         ("not a LlamaGen model", "vq.pt", SIZES),
         ("not a VQGAN", "gpt.pt", SIZES | {"vq": folder / "gpt.pt"}),
         ("5 codes", "gpt.pt", SIZES | {"vq": folder / "other.pt"}),
-        ("give heads", "gpt.pt", {}),
+        ("give --heads", "gpt.pt", {}),
         ("3 heads", "gpt.pt", {"heads": 3}),
         ("LlamaGen, Anole, Lumina-mGPT, Janus-Pro and Emu3", "drafter", {}),
         ("device", "gpt.pt", {"device": "abacus"}),
@@ -116,6 +116,20 @@ def test_hub_names(folder, monkeypatch):
         locate("someone/else")
     with pytest.raises(FileNotFoundError, match="does not exist"):
         locate("checkpoints/gpt.pt")
+
+
+def test_an_unsupported_hub_model_is_refused_before_its_weights(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    asked = []
+
+    def download(name, allow_patterns):
+        asked.append(allow_patterns)
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(ValueError, match="is a gpt2 model"):
+        ld.load_model("someone/text-model")
+    assert len(asked) == 1 and "*.json" in asked[0]
 
 
 def test_captions_through_flan_t5(hub, tmp_path):

@@ -31,7 +31,7 @@ def _build(weights: dict[str, Tensor], grid: int, heads: int | None) -> LlamaGen
     if heads is None:
         if width % 64:
             raise ValueError(
-                f"it does not store how many heads share its width of {width}; give heads"
+                f"it does not store how many heads share its width of {width}; give --heads"
             )
         heads = 32 if width == 3200 else width // 64
     if width % (4 * heads):

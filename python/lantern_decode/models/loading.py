@@ -84,7 +84,7 @@ def load_model(
         raise ValueError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}")
     device = pick_device(device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
-    path = checkpoints.locate(name)
+    path = checkpoints.locate(name, lambda folder: family or _family(str(name), folder))
     family = family or _family(str(name), path)
     model: ImageModel
     if family is None:

@@ -18,6 +18,7 @@ import torch
 from matplotlib.figure import Figure
 
 from lantern_decode import files
+from lantern_decode.evaluation.report import markdown_table, save_figure
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("torch", "triton", "transformers", "flashinfer-python", "sgl-kernel")
@@ -75,9 +76,8 @@ def markdown(title: str, cells: Cells) -> str:
         return f"{number} ({notes})" if notes else number
 
     columns = columns_of(cells)
-    lines = [["µs", *columns], ["---"] * (len(columns) + 1)]
-    lines += [[name, *(text(row.get(column)) for column in columns)] for name, row in cells.items()]
-    return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    rows = [[name, *(text(row.get(column)) for column in columns)] for name, row in cells.items()]
+    return f"## {title}\n\n" + markdown_table(["µs", *columns], rows)
 
 
 def chart(path: Path, tables: dict[str, Cells]) -> None:
@@ -93,8 +93,7 @@ def chart(path: Path, tables: dict[str, Cells]) -> None:
         axis.set(xticks=[], xlim=(0, 1.15 * max(times.values())))
         axis.tick_params(labelsize=7)
         axis.invert_yaxis()
-    with files.replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=100)
+    save_figure(figure, path)
 
 
 def main() -> int:

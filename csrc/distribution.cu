@@ -28,9 +28,7 @@ __global__ void __launch_bounds__(kThreads, kHeld ? 2 : 1)
     return;
   }
   const Weight weight = softmax(block, storage.select, row, range, filters);
-  float mine = 0;
-  row.each([&](int, float z) { mine += weight(z); });
-  const float share = 1 / block.sum(mine);
+  const float share = 1 / total_weight(block, row, weight);
 
   for (int i = thread(); i < first; i += kThreads) out[i] = 0;
   for (int i = first + width + thread(); i < p.vocabulary; i += kThreads) out[i] = 0;

@@ -32,6 +32,13 @@ struct Weight {
   }
 };
 
+template <class Row>
+DEVICE float total_weight(Block& block, const Row& row, Weight weight) {
+  float mine = 0;
+  row.each([&](int, float z) { mine += weight(z); });
+  return block.sum(mine);
+}
+
 // Unsigned integers in the order of the floats. Adding 0 turns -0 into +0.
 DEVICE unsigned ordered(float z) {
   const unsigned bits = __float_as_uint(__fadd_rn(z, 0.0f));
@@ -167,9 +174,8 @@ DEVICE Weight softmax(Block& block, SelectStorage& s, const Row& row, Range rang
         [&](unsigned) { return static_cast<unsigned>(filters.top_k); });
   }
   if (filters.top_p < 1) {
-    float mine = 0;
-    row.each([&](int, float z) { mine += weight(z); });
-    const float unit = 0x1p31f / block.sum(mine);  // fixed point, with room for the rounding
+    // Fixed point, with room for the rounding.
+    const float unit = 0x1p31f / total_weight(block, row, weight);
     weight.floor = select(
         block, s, row, {weight.floor, range.high},
         [&](float z) { return __float2uint_rn(weight(z) * unit); },

@@ -9,7 +9,7 @@ from torch import Tensor
 from . import checks
 from .ops.tree import build
 from .reference.mode import may_read
-from .reference.tree import lineage, unpack
+from .reference.tree import unpack
 
 Device = torch.device | str | None
 
@@ -55,7 +55,8 @@ class Tree:
             if max_depth is None:
                 max_depth = int(depth.max())
             if max_children is None:
-                max_children = int(lineage(rows).children.sum(2).max())
+                is_child = rows[:, None] == torch.arange(nodes, device=rows.device)[:, None]
+                max_children = int((is_child & (depth[:, None] > 0)).sum(2).max())
         self.parents, self.depth = parents, depth.view(parents.shape)
         self.ancestors = ancestors if parents.ndim == 2 else ancestors[0]
         self.max_depth, self.max_children = max_depth, max_children

@@ -24,6 +24,11 @@ _CAUSES = {
 }
 
 
+def packed_size(batch: int, nodes: int) -> int:
+    """Entries in the one tensor that holds a `Verdict`'s fields."""
+    return batch * (2 * nodes + 3)
+
+
 class Verdict:
     """int64 tensors on the inputs' device. Only `verify` makes one."""
 

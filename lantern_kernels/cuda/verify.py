@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..verdict import packed_size
 from . import arguments, extension
 from .arguments import view
 
@@ -29,7 +30,7 @@ def verify(
 ) -> Tensor:
     batch, nodes = tokens.shape
     device = logits.device
-    out = torch.empty(batch * (2 * nodes + 3), dtype=torch.int64, device=device)
+    out = torch.empty(packed_size(batch, nodes), dtype=torch.int64, device=device)
     scratch = None
     if backends.block_per_node(batch, nodes, device):
         scratch = torch.empty(batch * (nodes + 1), dtype=torch.int64, device=device)

@@ -8,14 +8,14 @@ from torch import Tensor
 from .. import checks, rules
 from ..reference import verify as reference
 from ..tree import Tree
-from ..verdict import Verdict
+from ..verdict import Verdict, packed_size
 from . import library, settings
 
 _EXACT = rules.Exact()
 
 
 def _fake(logits: Tensor, *_: Any) -> Tensor:
-    return logits.new_empty(logits.shape[0] * (2 * logits.shape[1] + 3), dtype=torch.int64)
+    return logits.new_empty(packed_size(*logits.shape[:2]), dtype=torch.int64)
 
 
 # `tensors` and `numbers` hold cfg_scale, temperature, top_k, top_p and the rule's budget.

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from . import launch
-from .row import block_at, line, read, setting, softmax, total_weight, valid_filters, weigh
+from .row import block_at, read, row_at, setting, softmax, total_weight, valid_filters, weigh
 
 
 @triton.jit
@@ -30,13 +30,7 @@ def distribution_kernel(
         setting(top_ks, top_k_stride, top_k, request),
         setting(top_ps, top_p_stride, top_p, request),
     )
-    row = (
-        line(cond, cond_strides, request, index, first),
-        cond_strides[2],
-        line(uncond, uncond_strides, request, index, first),
-        uncond_strides[2],
-        filters[0],
-    )
+    row = row_at(cond, cond_strides, uncond, uncond_strides, request, index, first, filters[0])
     out += program * vocabulary
     columns = tl.arange(0, BLOCK)
     held, low, high, sound = read(row, WIDTH, BLOCK, GUIDED)

@@ -43,6 +43,16 @@ def line(base: tensor, strides: tl.tuple, request: tensor, index: tensor, first:
 
 
 @triton.jit
+def row_at(
+    cond: tensor, cond_strides: tl.tuple, uncond: tensor, uncond_strides: tl.tuple,
+    request: tensor, index: tensor, first: tensor, cfg_scale: tensor,
+) -> tuple:  # fmt: skip
+    cond = line(cond, cond_strides, request, index, first)
+    uncond = line(uncond, uncond_strides, request, index, first)
+    return cond, cond_strides[2], uncond, uncond_strides[2], cfg_scale
+
+
+@triton.jit
 def _load(base: tensor, stride: tensor, columns: tensor, inside: tensor) -> tuple:
     x = tl.load(base + columns.to(tl.int64) * stride, inside, other=0.0).to(tl.float32)
     if base.dtype.element_ty == tl.float16:

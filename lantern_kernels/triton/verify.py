@@ -9,11 +9,11 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from .. import backends
-from ..verdict import Status
+from ..verdict import Status, packed_size
 from . import launch, ticket
 from .aggregate import table_arguments, valid_budget
 from .node import COLUMN_BITS, NONE, UNSOUND, judge_greedy, judge_sampled
-from .row import line, read, setting, softmax, valid_filters
+from .row import line, read, row_at, setting, softmax, valid_filters
 from .tree import climb, rounds
 
 _BAD_PARAMETER, _BAD_TREE, _BAD_TOKEN, _BAD_LOGITS = (constexpr(int(s)) for s in list(Status)[1:])
@@ -131,13 +131,7 @@ def verify_kernel(
     outcome, fresh = tl.zeros_like(index), tl.zeros_like(index)
     node = tl.min(tl.where(live & (index == own) & (status == 0), index, NONE))
     while node < NONE:
-        row = (
-            line(cond, cond_strides, request, node, first),
-            cond_strides[2],
-            line(uncond, uncond_strides, request, node, first),
-            uncond_strides[2],
-            filters[0],
-        )
+        row = row_at(cond, cond_strides, uncond, uncond_strides, request, node, first, filters[0])
         held, low, high, sound = read(row, WIDTH, BLOCK, GUIDED)
         drawn = tl.full((), UNSOUND, tl.int32)
         if sound:
@@ -192,7 +186,7 @@ def verify(
     max_children: int,
 ) -> Tensor:
     batch, nodes = tokens.shape
-    out = logits.new_empty(batch * (2 * nodes + 3), dtype=torch.int64)
+    out = logits.new_empty(packed_size(batch, nodes), dtype=torch.int64)
     programs, scratch = batch, None
     # A program needs a byte a column, which the second test keeps from growing with N.
     if backends.block_per_node(batch, nodes, logits.device) and batch * nodes * (hi - lo) <= 2**22:

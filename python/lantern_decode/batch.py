@@ -16,6 +16,19 @@ class Sampling(NamedTuple):
     top_k: int
     top_p: float
 
+    @classmethod
+    def for_model(
+        cls,
+        model: ImageModel,
+        cfg_scale: float | None,
+        temperature: float,
+        top_k: int | None,
+        top_p: float,
+    ) -> "Sampling":
+        """None takes the setting that the model's authors use."""
+        cfg_scale = model.cfg_scale if cfg_scale is None else cfg_scale
+        return cls(cfg_scale, temperature, model.top_k if top_k is None else top_k, top_p)
+
 
 class Batch:
     """The model runs R rows: the B requests, then their null prompts unless guidance is off."""

@@ -128,10 +128,7 @@ class Decoder:
         self._model, self._rule = model, rule or lk.Exact()
         self.draft = draft or drafters.default(drafter, self._rule)
         self._drafter = drafters.choose(self.draft, drafter, tree, window)
-        cfg_scale = model.cfg_scale if cfg_scale is None else cfg_scale
-        self._sampling = Sampling(
-            cfg_scale, temperature, model.top_k if top_k is None else top_k, top_p
-        )
+        self._sampling = Sampling.for_model(model, cfg_scale, temperature, top_k, top_p)
         self._loop: Loop | None = None
         row = torch.zeros(1, 1, 1, device=model.device)  # a trial, so that bad settings fail here
         lk.verify(

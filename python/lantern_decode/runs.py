@@ -29,13 +29,13 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def fingerprint(*modules: nn.Module | None) -> str:
+def fingerprint(module: nn.Module | None) -> str:
     """Tells weights apart wherever their files have moved, in fp32 and bf16 alike.
 
     It sums their bits, so it does not depend on how our layers name, order or stack them.
     """
     total = 0
-    for weight in (w for module in modules if module is not None for w in module.parameters()):
+    for weight in () if module is None else module.parameters():
         for part in weight.detach().flatten().split(2**24):
             total += int(part.bfloat16().view(torch.int16).sum())
     return digest(total)

@@ -12,6 +12,7 @@ from torch import Tensor
 import lantern_kernels as lk
 
 from .. import prompts, runs
+from ..batch import Sampling
 from ..models.base import ImageModel
 from ..models.loading import FAMILIES, load_model
 
@@ -66,7 +67,7 @@ def add_shapes(parser: ArgumentParser) -> None:
 
 
 def model(args: Namespace, *, pixels: bool = True) -> ImageModel:
-    if getattr(args, "prompts", None):
+    if args.prompts:
         prompts.read_prompts(args.prompts, False)  # a bad file should not wait for the weights
     device = args.device
     if device in (None, "cuda") and torch.cuda.is_available():
@@ -101,12 +102,7 @@ def read_prompts(args: Namespace, model: ImageModel) -> list[int | str]:
 
 
 def sampling(args: Namespace, model: ImageModel) -> dict[str, Any]:
-    return {
-        "cfg_scale": model.cfg_scale if args.cfg is None else args.cfg,
-        "temperature": args.temperature,
-        "top_k": model.top_k if args.top_k is None else args.top_k,
-        "top_p": args.top_p,
-    }
+    return Sampling.for_model(model, args.cfg, args.temperature, args.top_k, args.top_p)._asdict()
 
 
 def tree(args: Namespace) -> list[list[int]] | None:

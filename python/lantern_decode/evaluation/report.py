@@ -17,6 +17,10 @@ def _cell(value: Any) -> str:
     return "" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *rows])
+
+
 def table(rows: list[Row], distance: str) -> str:
     titles = {
         "draft": "Draft", "rule": "Rule", "k": "k", "budget": "Delta or ratio",
@@ -24,9 +28,8 @@ def table(rows: list[Row], distance: str) -> str:
         "distance": distance, "clip_score": "CLIP score",
     }  # fmt: skip
     keys = [key for key in titles if any(row.get(key) is not None for row in rows)]
-    lines = [[titles[key] for key in keys], ["---"] * len(keys)]
-    lines += [[_cell(row.get(key)) for key in keys] for row in rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    cells = [[_cell(row.get(key)) for key in keys] for row in rows]
+    return markdown_table([titles[key] for key in keys], cells)
 
 
 def write_csv(path: Path, rows: list[Row]) -> None:
@@ -42,7 +45,7 @@ def _figure() -> tuple[Any, Any]:
     return figure, figure.subplots(1, 2)
 
 
-def _save(figure: Any, path: Path) -> None:
+def save_figure(figure: Any, path: Path) -> None:
     with files.replacing(path) as partial:
         figure.savefig(partial, format="png", dpi=100)
 
@@ -63,7 +66,7 @@ def plot_trade_off(path: Path, rows: list[Row], distance: str) -> None:
         axis.axhline(rows[0]["distance"], color="gray", linestyle=":", label="plain decoding")
         axis.set(xlabel=name, ylabel=distance)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper", fontsize="small")
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def plot_ambiguity(path: Path, top: Tensor) -> None:
@@ -77,4 +80,4 @@ def plot_ambiguity(path: Path, top: Tensor) -> None:
     spread.set(xlabel="probability", ylabel="density of tokens")
     along.set(xlabel="position in the image", ylabel="mean probability", ylim=(0, 1.02))
     spread.legend()
-    _save(figure, path)
+    save_figure(figure, path)

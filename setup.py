@@ -12,7 +12,9 @@ from pathlib import Path
 from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = sorted(str(path) for pattern in ("*.cu", "*.cpp") for path in Path("csrc").glob(pattern))
+SOURCES = sorted(
+    str(path) for pattern in ("*.cu", "*.cpp") for path in Path("csrc/cuda").glob(pattern)
+)
 
 
 def find_nvcc() -> str | None:

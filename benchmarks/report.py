@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from lantern_decode import files
 from lantern_decode.evaluation.report import markdown_table, save_figure
+from lantern_decode.io import files
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("torch", "triton", "transformers", "flashinfer-python", "sgl-kernel")

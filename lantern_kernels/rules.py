@@ -6,7 +6,7 @@ from torch import Tensor
 
 from . import checks
 
-EXACT, LANTERN, LANTERN_PP, BOUNDED_TV = range(4)  # csrc/params.h has the same numbers
+EXACT, LANTERN, LANTERN_PP, BOUNDED_TV = range(4)  # csrc/common/params.h has the same numbers
 
 Table = Tensor | np.ndarray
 

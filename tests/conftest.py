@@ -70,7 +70,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def hub():
     """Returns a hub model's name once its files are here, and skips if they cannot be had."""
-    from lantern_decode.checkpoints import locate
+    from lantern_decode.io.checkpoints import locate
 
     def fetch(name):
         try:

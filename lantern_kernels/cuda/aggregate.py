@@ -1,4 +1,4 @@
-"""Launches csrc/aggregate.cu."""
+"""Launches csrc/cuda/aggregate.cu."""
 
 import torch
 from torch import Tensor

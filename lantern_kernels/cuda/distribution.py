@@ -1,4 +1,4 @@
-"""Launches csrc/distribution.cu."""
+"""Launches csrc/cuda/distribution.cu."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Launches csrc/verify.cu."""
+"""Launches csrc/cuda/verify.cu."""
 
 from collections.abc import Sequence
 

@@ -3,7 +3,7 @@
 `waiting` [N] holds node * 2^18 + column for each child, so that one minimum finds the next child
 and its draft, and NONE elsewhere. An outcome is 0 (rejected), 1, or 2 (needed pooled mass).
 
-As in csrc/residual.cuh, the residual is max(weight - level * q, 0) with some tokens removed.
+As in csrc/cuda/residual.cuh, the residual is max(weight - level * q, 0) with some tokens removed.
 `state` is (marks, q, q's stride), where a token's mark is a byte of REMOVED and DRAFTED.
 """
 

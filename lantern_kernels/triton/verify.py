@@ -1,4 +1,4 @@
-"""One launch for a batch of trees, on the two schedules that csrc/verify.cu describes."""
+"""One launch for a batch of trees, on the two schedules that csrc/cuda/verify.cu describes."""
 
 from collections.abc import Sequence
 

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import trange
 
-from lantern_decode.files import write_tensors
+from lantern_decode.io.files import write_tensors
 from lantern_decode.models.base import Shape
 from lantern_decode.models.layers import LLAMAGEN_KEYS, split_blocks
 from lantern_decode.models.llamagen import LlamaGen

@@ -14,7 +14,7 @@ import lantern_kernels as lk
 from . import drafters
 from .batch import Batch, Sampling
 from .cache import Cache
-from .images import to_image
+from .io.images import to_image
 from .models.base import ImageModel, Prefix, Prompt
 from .models.eagle import Eagle
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .checkpoints import first_line
+from .io.checkpoints import first_line
 
 
 def need(module: str, extra: str) -> Any:

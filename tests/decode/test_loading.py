@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import lantern_decode as ld
-from lantern_decode.checkpoints import locate
+from lantern_decode.io.checkpoints import locate
 from lantern_decode.models.eagle import save_drafter
 from support.models import drafter_for, llamagen, save, small_vq
 

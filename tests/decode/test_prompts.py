@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from lantern_decode.prompts import read_prompts
+from lantern_decode.io.prompts import read_prompts
 
 PROMPTS = ["a café, at night", 'a sign: "open"', "12"]
 FILES = {

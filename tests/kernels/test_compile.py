@@ -27,7 +27,7 @@ def test_triton(capability, kilobytes):
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("source", sorted(ROOT.glob("csrc/*.cu")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("source", sorted(ROOT.glob("csrc/cuda/*.cu")), ids=lambda path: path.stem)
 def test_cuda(source, capability, tmp_path):
     flags = ["-std=c++17", "-O3", f"-arch=sm_{capability}", "-Werror=all-warnings", "-c"]
     subprocess.run(["nvcc", *flags, source, "-o", tmp_path / "out"], check=True)

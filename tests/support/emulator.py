@@ -1,4 +1,4 @@
-"""Builds csrc/ for the host, against the stand-in for CUDA in cuda_host/."""
+"""Builds csrc/cuda for the host, against the stand-in for CUDA in cuda_host/."""
 
 import fcntl
 import functools
@@ -24,7 +24,7 @@ FLAGS += ["-ffp-contract=off", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
 
 @functools.cache
 def module():
-    files = sorted([*CSRC.iterdir(), *HOST.iterdir()])
+    files = sorted([*(CSRC / "common").iterdir(), *(CSRC / "cuda").iterdir(), *HOST.iterdir()])
     recipe = repr((FLAGS, sysconfig.get_config_var("EXT_SUFFIX"), pybind11.__version__)).encode()
     digest = hashlib.sha256(recipe + b"".join(path.read_bytes() for path in files)).hexdigest()
     folder = CSRC.parent / "build" / "emulator"

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import lantern_kernels as lk
 
-from .. import demo, images
+from .. import demo
 from ..decoder import Decoder
 from ..demo.sheet import contact_sheet
 from ..evaluation.timing import timed
+from ..io import images
 from ..models.eagle import load_drafter
 from ..models.loading import load_model
 from . import options

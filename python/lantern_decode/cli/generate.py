@@ -7,8 +7,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from .. import drafters, results, runs
+from .. import drafters
 from ..decoder import Decoder
+from ..io import image_folder, runs
 from ..models.eagle import load_drafter
 from . import options
 
@@ -60,10 +61,10 @@ def run(args: Namespace) -> None:
         "seed": args.seed,
         "prompts": runs.digest(prompts),
     }  # fmt: skip
-    runs.claim(args.out, "generate", settings, results.OUTPUTS)
+    runs.claim(args.out, "generate", settings, image_folder.OUTPUTS)
 
     rank, size = runs.rank_and_size()
-    done, share = results.tidy(args.out), range(rank, len(prompts), size)
+    done, share = image_folder.tidy(args.out), range(rank, len(prompts), size)
     pending = [i for i in share if i not in done or not (args.out / done[i]["file"]).exists()]
     steps, began = 0, time.perf_counter()
     total, initial = len(share) * model.length, (len(share) - len(pending)) * model.length
@@ -76,9 +77,9 @@ def run(args: Namespace) -> None:
                 batch_size=args.batch_size,
                 progress=bar.update,
             )
-            results.add(args.out, indices, made)
+            image_folder.add(args.out, indices, made)
             steps += sum(result.steps for result in made)
-    results.tidy(args.out)
+    image_folder.tidy(args.out)
     report = f"{len(pending)} new and {len(share) - len(pending)} earlier images in {args.out}"
     if pending:
         rate, seconds = len(pending) * model.length / steps, time.perf_counter() - began

@@ -11,8 +11,8 @@ from torch import Tensor
 
 import lantern_kernels as lk
 
-from .. import prompts, runs
 from ..batch import Sampling
+from ..io import prompts, runs
 from ..models.base import ImageModel
 from ..models.loading import FAMILIES, load_model
 

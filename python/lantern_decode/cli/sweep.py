@@ -10,13 +10,14 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import checkpoints, drafters, files, images, runs
+from .. import drafters
 from ..decoder import Decoder, Result
 from ..evaluation import report
 from ..evaluation.ambiguity import top_probabilities
 from ..evaluation.quality import ClipScore, Features
 from ..evaluation.timing import Timed, timed
 from ..extras import need
+from ..io import checkpoints, files, images, runs
 from ..models.base import ImageModel
 from ..models.eagle import load_drafter
 from . import options

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .. import runs
 from ..decoder import Decoder
+from ..io import runs
 from ..models.base import ImageModel
 from ..training import token_set
 from ..training.labelling import label_images

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from ..checkpoints import first_line
 from ..extras import need, pretrained
+from ..io.checkpoints import first_line
 
 
 def _batches(pictures: Iterable[Image.Image]) -> Iterator[list[Image.Image]]:

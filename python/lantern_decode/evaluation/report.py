@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import files
 from ..extras import need
+from ..io import files
 
 Row = dict[str, Any]
 

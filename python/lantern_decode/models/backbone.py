@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .. import checkpoints
 from ..extras import pretrained
+from ..io import checkpoints
 from .base import Attend, ImageModel, Prefix, Prompt, Rotate, Shape
 from .layers import fused
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from .. import checkpoints
+from ..io import checkpoints
 from .shared_vocabulary import SharedVocabulary
 
 

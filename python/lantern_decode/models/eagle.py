@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from .. import checkpoints, files
+from ..io import checkpoints, files
 from .base import Attend, ImageModel, Prefix, Rotate, Shape
 from .layers import TRANSFORMERS_KEYS, Block, split_blocks, stack_blocks
 

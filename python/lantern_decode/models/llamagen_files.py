@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .. import checkpoints
+from ..io import checkpoints
 from .base import Shape
 from .captions import Captions
 from .layers import LLAMAGEN_KEYS, TRANSFORMERS_KEYS, stack_blocks

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from .. import checkpoints
+from ..io import checkpoints
 from . import llamagen_files
 from .backbone import Backbone
 from .base import ImageModel

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .. import images, prompts
+from ..io import images, prompts
 from ..models.base import ImageModel
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import checkpoints, files, images, runs
 from ..decoder import Decoder
+from ..io import checkpoints, files, images, runs
 from ..models.base import ImageModel
 
 FORMAT, SHARD = 1, 128

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-from .. import checkpoints, files, runs
+from ..io import checkpoints, files, runs
 from ..models.base import ImageModel
 from ..models.eagle import Eagle, save_drafter
 from .objective import Prediction, predict, top3_hits, training_loss

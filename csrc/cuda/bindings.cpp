@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "params.h"
+#include "../common/params.h"
 
 namespace py = pybind11;
 using namespace lantern;

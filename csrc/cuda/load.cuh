@@ -4,7 +4,7 @@
 #include <cuda_fp16.h>
 
 #include "block.cuh"
-#include "params.h"
+#include "../common/params.h"
 
 namespace lantern {
 

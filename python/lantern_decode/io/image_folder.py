@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..decoder import Result
 from . import files, images, runs
-from .decoder import Result
 
 OUTPUTS = ("results.jsonl", "[0-9][0-9][0-9][0-9][0-9]*.png")
 

@@ -1,0 +1,1 @@
+"""Reading and writing files: prompts, checkpoints, images and run folders."""

@@ -13,7 +13,7 @@ from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = sorted(
-    str(path) for pattern in ("*.cu", "*.cpp") for path in Path("csrc/cuda").glob(pattern)
+    str(path) for kind in ("*.cu", "*.cpp") for path in Path("csrc/cuda").glob(kind)
 )
 
 

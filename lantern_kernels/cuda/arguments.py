@@ -1,4 +1,4 @@
-"""Tensors as the plain tuples that csrc/cuda/bindings.cpp reads into the structs of csrc/common/params.h."""
+"""Tensors as the plain tuples that the bindings read into the structs of csrc/common/params.h."""
 
 from collections.abc import Sequence
 from typing import Any

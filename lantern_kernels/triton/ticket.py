@@ -1,4 +1,4 @@
-"""Finding the last program to finish, with an int64 of any contents. csrc/cuda/ticket.cuh says how."""
+"""Finding the last program to finish, with an int64 of any contents: see csrc/cuda/ticket.cuh."""
 
 import triton
 import triton.language as tl

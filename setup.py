@@ -12,9 +12,7 @@ from pathlib import Path
 from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = sorted(
-    str(path) for kind in ("*.cu", "*.cpp") for path in Path("csrc/cuda").glob(kind)
-)
+SOURCES = sorted(str(path) for kind in ("*.cu", "*.cpp") for path in Path("csrc/cuda").glob(kind))
 
 
 def find_nvcc() -> str | None:

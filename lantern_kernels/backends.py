@@ -1,57 +1,56 @@
-"""Which back ends can serve a device, and the choice among them."""
+"""The choice among back ends.
+
+Each fused back end is a subpackage that declares DEVICES, the device types on which `auto` tries
+it; OPERATIONS, the names of its functions; and `why_not(device)`. The reference serves everything.
+"""
 
 import functools
-import importlib
 import warnings
 
 import torch
 
-from .cuda import extension
+from . import cpu, cuda, triton
 
-NAMES = ("cuda", "triton", "reference")  # fastest first
+FUSED = {"cuda": cuda, "triton": triton, "cpu": cpu}  # fastest first
+NAMES = (*FUSED, "reference")
 
-
-def _why_not_triton(device: torch.device) -> str | None:
-    try:
-        triton = importlib.import_module("triton")
-    except ImportError as error:
-        return f"Triton cannot be imported ({error}); run `pip install triton`"
-    if device.type == "cpu" and triton.knobs.runtime.interpret:
-        return None
-    if device.type != "cuda":
-        return (
-            f"the tensors are on {device}; move them to a CUDA GPU, or set TRITON_INTERPRET=1 "
-            "before Python starts to run CPU tensors in Triton's interpreter"
-        )
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return f"{torch.cuda.get_device_name(device)} is older than sm_80"
-    return None
+_banned: dict[tuple[str, torch.device], str] = {}
 
 
 def why_not(backend: str, device: torch.device) -> str | None:
     """The reason that `backend` cannot serve `device`, with its remedy; None if it can."""
-    if backend == "cuda":
-        return extension.why_not(device)
-    return _why_not_triton(device) if backend == "triton" else None
+    if backend == "reference":
+        return None
+    return _banned.get((backend, device)) or FUSED[backend].why_not(device)
+
+
+def ban(backend: str, device: torch.device, reason: str) -> None:
+    """Stops using a back end that gave a wrong result on `device`, for the rest of the process."""
+    _banned[backend, device] = reason
+    choose.cache_clear()
+
+
+def serving(operation: str) -> list[str]:
+    """The fused back ends that have `operation`, fastest first."""
+    return [name for name, declared in FUSED.items() if operation in declared.OPERATIONS]
 
 
 @functools.cache
-def choose(operation: str, fused: tuple[str, ...], backend: str, device: torch.device) -> str:
-    """Resolves `backend` for an operation that has the `fused` back ends and a reference."""
+def choose(operation: str, backend: str, device: torch.device) -> str:
     if backend == "auto":
-        for name in fused if device.type == "cuda" else ():
-            reason = why_not(name, device)
-            if reason is None:
-                return name
-            message = f"{operation} falls back from the {name} back end: {reason}"
-            warnings.warn(message, stacklevel=2)
+        for name in serving(operation):
+            if device.type in FUSED[name].DEVICES:
+                reason = why_not(name, device)
+                if reason is None:
+                    return name
+                # The text names no operation, so that Python shows it once.
+                warnings.warn(f"falling back from the {name} back end: {reason}", stacklevel=1)
         return "reference"
     if backend not in NAMES:
         raise ValueError(f"backend must be 'auto' or one of {NAMES}, not {backend!r}")
-    if backend != "reference" and backend not in fused:
-        raise RuntimeError(
-            f"{operation} has no {backend} back end; pass backend='auto' or {fused[0]!r}"
-        )
+    if backend != "reference" and backend not in serving(operation):
+        others = " or ".join(map(repr, ["auto", *serving(operation)]))
+        raise RuntimeError(f"{operation} has no {backend} back end; pass backend={others}")
     reason = why_not(backend, device)
     if reason is not None:
         raise RuntimeError(f"the {backend} back end cannot run {operation}: {reason}")

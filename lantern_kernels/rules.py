@@ -5,10 +5,12 @@ import torch
 from torch import Tensor
 
 from . import checks
+from .arguments import Pooling
 
 EXACT, LANTERN, LANTERN_PP, BOUNDED_TV = range(4)  # csrc/common/params.h has the same numbers
 
 Table = Tensor | np.ndarray
+_NO_POOLING = Pooling(EXACT, None, 0.0, 0)
 
 
 class Rule:
@@ -16,11 +18,9 @@ class Rule:
 
     _kind: int
 
-    def _arguments(
-        self, batch: int, device: torch.device
-    ) -> tuple[Tensor | None, Tensor | None, float, int]:
-        """The table, the budget for each request or else for all, and the offset."""
-        return None, None, 0.0, 0
+    def _pooling(self, batch: int, device: torch.device) -> Pooling:
+        """This rule, checked against a call's batch and on its device."""
+        return _NO_POOLING
 
 
 class Exact(Rule):
@@ -32,7 +32,7 @@ class Exact(Rule):
         return "Exact()"
 
 
-class _Pooling(Rule):
+class _Relaxed(Rule):
     _name = "delta"
     _bounds = 0.0, 1.0, "between 0 and 1"
 
@@ -61,9 +61,7 @@ class _Pooling(Rule):
         self._copies: dict[torch.device, Tensor] = {}
         self._offset = checks.integer("offset", offset, 0, 2**30)
 
-    def _arguments(
-        self, batch: int, device: torch.device
-    ) -> tuple[Tensor | None, Tensor | None, float, int]:
+    def _pooling(self, batch: int, device: torch.device) -> Pooling:
         table = self._table
         if table.device != device:
             if not self._portable:
@@ -73,15 +71,14 @@ class _Pooling(Rule):
             table = self._copies[device]
         if isinstance(self._value, Tensor):
             checks.tensor(self._name, self._value, (self._value.dtype,), (batch,), device)
-            return table, self._value, 0.0, self._offset
-        return table, None, self._value, self._offset
+        return Pooling(self._kind, table, self._value, self._offset)
 
     def __repr__(self) -> str:
         shape, value = list(self._table.shape), f"{self._name}={self._value}"
         return f"{type(self).__name__}(neighbors={shape}, {value}, offset={self._offset})"
 
 
-class Lantern(_Pooling):
+class Lantern(_Relaxed):
     """LANTERN: each draft may pool up to `delta`.
 
     `delta` bounds one candidate's distortion, not the emitted token's, which can be far larger
@@ -95,7 +92,7 @@ class Lantern(_Pooling):
         super().__init__(neighbors, delta, offset)
 
 
-class LanternPP(_Pooling):
+class LanternPP(_Relaxed):
     """LANTERN++: pooling may raise a draft's probability by a factor of up to `ratio`."""
 
     _kind = LANTERN_PP
@@ -106,7 +103,7 @@ class LanternPP(_Pooling):
         super().__init__(neighbors, ratio, offset)
 
 
-class BoundedTV(_Pooling):
+class BoundedTV(_Relaxed):
     """Siblings share one budget, so each emitted token is within `delta` in total variation."""
 
     _kind = BOUNDED_TV
@@ -116,7 +113,7 @@ class BoundedTV(_Pooling):
 
 
 def check(rule: object) -> None:
-    if not isinstance(rule, (Exact, _Pooling)):
+    if not isinstance(rule, (Exact, _Relaxed)):
         raise TypeError(
             f"rule must be Exact(), Lantern(...), LanternPP(...) or BoundedTV(...), not {rule!r}"
         )

@@ -30,12 +30,13 @@ def packed_size(batch: int, nodes: int) -> int:
 
 
 class Verdict:
-    """int64 tensors on the inputs' device. Only `verify` makes one."""
+    """Tensors on the inputs' device, int64 but for `spent`. Only `verify` makes one."""
 
-    def __init__(self, packed: Tensor, batch: int, nodes: int) -> None:
+    def __init__(self, batch: int, nodes: int, packed: Tensor, spent: Tensor | None = None) -> None:
         # Five allocations would cost more host time than the launch, so the fields share one, in
         # the order below, and a view is made only when it is asked for.
         self._packed, self._batch, self._nodes = packed, batch, nodes
+        self._spent = spent
 
     def _matrix(self, index: int) -> Tensor:
         size = self._batch * self._nodes
@@ -70,9 +71,18 @@ class Verdict:
         """[B]: a `Status` for each request."""
         return self._vector(2)
 
+    @property
+    def spent(self) -> Tensor | None:
+        """fp32 [B,N] under `BoundedTV`, and otherwise None: the budget used for each token.
+
+        Entry i bounds the total variation between p and the law of `tokens[i]`, given chosen
+        drafts; for sampled ones, its mean does. It is 0 past `length` and at temperature 0.
+        """
+        return self._spent
+
     def tolist(self) -> list[list[int]]:
         """Each request's tokens. Waits for the device, and raises ValueError on a bad status."""
-        host = Verdict(self._packed.cpu(), self._batch, self._nodes)
+        host = Verdict(self._batch, self._nodes, self._packed.cpu())
         for request, code in enumerate(host.status.tolist()):
             if code:
                 status = Status(code)
@@ -84,8 +94,9 @@ class Verdict:
         return f"Verdict({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
 
-_pytree.register_pytree_node(
-    Verdict,
-    lambda verdict: ([verdict._packed], (verdict._batch, verdict._nodes)),
-    lambda leaves, sizes: Verdict(next(iter(leaves)), *sizes),
-)
+def _flatten(verdict: Verdict) -> tuple[list[Tensor], tuple[int, int]]:
+    tensors = [x for x in (verdict._packed, verdict._spent) if x is not None]
+    return tensors, (verdict._batch, verdict._nodes)
+
+
+_pytree.register_pytree_node(Verdict, _flatten, lambda tensors, sizes: Verdict(*sizes, *tensors))

@@ -24,9 +24,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def device():
+def device(request):
     """A GPU if there is one. Otherwise the kernels take CPU tensors, interpreted or emulated."""
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    params = getattr(getattr(request.node, "callspec", None), "params", {})
+    on_cpu = "cpu" in (params.get("backend"), params.get("fused_or_reference"))
+    return torch.device("cpu" if on_cpu or not torch.cuda.is_available() else "cuda:0")
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +40,10 @@ def conformance():
     return Path(folder)
 
 
-@pytest.fixture(params=["reference", "triton", "cuda"])
+_CPU = ["cpu"] if "verify" in backends.cpu.OPERATIONS else []
+
+
+@pytest.fixture(params=["reference", *_CPU, "triton", "cuda"])
 def backend(request, device, monkeypatch):
     if request.param == "cuda" and device.type == "cpu":
         emulator.install(monkeypatch)
@@ -46,8 +51,8 @@ def backend(request, device, monkeypatch):
     backends.choose.cache_clear()
 
 
-@pytest.fixture(params=["reference", "triton"])
-def triton_or_reference(request):
+@pytest.fixture(params=["reference", *_CPU, "triton"])
+def fused_or_reference(request):
     """For the operations that have no CUDA C++ kernel."""
     return request.param
 
@@ -60,9 +65,10 @@ def schedule(request, backend, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    def redundant(item):  # the reference has no schedules
+    def redundant(item):  # only the GPU's kernels have schedules
         params = getattr(getattr(item, "callspec", None), "params", {})
-        return params.get("backend") == "reference" and params.get("schedule") == "block per node"
+        per_node = params.get("schedule") == "block per node"
+        return per_node and params.get("backend") in ("reference", "cpu")
 
     items[:] = [item for item in items if not redundant(item)]
 

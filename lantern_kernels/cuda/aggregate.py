@@ -3,24 +3,17 @@
 import torch
 from torch import Tensor
 
+from ..arguments import Pooling
 from . import arguments, extension
 
 
-def aggregate(
-    probs: Tensor,
-    tokens: Tensor,
-    neighbors: Tensor | None,
-    budgets: Tensor | None,
-    budget: float,
-    kind: int,
-    offset: int,
-) -> tuple[Tensor, Tensor]:
+def aggregate(probs: Tensor, tokens: Tensor, pooling: Pooling) -> tuple[Tensor, Tensor]:
     mass = probs.new_empty(tokens.shape, dtype=torch.float32)
     count = probs.new_empty(tokens.shape, dtype=torch.int64)
     extension.module().aggregate(
         arguments.view(probs),
         arguments.view(tokens),
-        arguments.rule(kind, neighbors, budgets, budget, offset),
+        arguments.rule(pooling, 0),
         *probs.shape,
         tokens.shape[2],
         mass.data_ptr(),

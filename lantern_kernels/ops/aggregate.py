@@ -16,13 +16,7 @@ def _fake(probs: Tensor, tokens: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return mass, torch.empty_like(mass, dtype=torch.int64)
 
 
-_call = library.define(
-    "aggregate(Tensor probs, Tensor tokens, Tensor? neighbors, Tensor? budgets, float budget, "
-    "int rule, SymInt offset, str backend) -> (Tensor, Tensor)",
-    reference.aggregate,
-    _fake,
-    ("cuda", "triton"),
-)
+_call = library.define(reference.aggregate, _fake)
 
 
 def aggregate(
@@ -38,8 +32,5 @@ def aggregate(
     check_beside(probs, "tokens", tokens)
     rules.check(rule)
     rows = as_rows(probs)
-    neighbors, budgets, budget, offset = rule._arguments(rows.shape[0], probs.device)
-    mass, count = _call(
-        rows, as_rows(tokens), neighbors, budgets, budget, rule._kind, offset, backend
-    )
+    mass, count = _call(rows, as_rows(tokens), rule._pooling(len(rows), probs.device), backend)
     return mass.view(tokens.shape), count.view(tokens.shape)

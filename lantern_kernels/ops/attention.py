@@ -16,13 +16,7 @@ def _fake(q: Tensor, *_: Any) -> Tensor:
     return q.new_empty((batch, queries, heads, width))
 
 
-_call = library.define(
-    "tree_attention(Tensor q, Tensor k, Tensor v, Tensor ancestors, Tensor? prefixes, "
-    "SymInt prefix, Tensor? starts, SymInt start, float scale, str backend) -> Tensor",
-    reference.tree_attention,
-    _fake,
-    ("triton",),
-)
+_call = library.define(reference.tree_attention, _fake)
 
 
 def tree_attention(

@@ -7,13 +7,7 @@ from ..reference import cache as reference
 from . import library
 from .slots import slot
 
-_call = library.define(
-    "compact_cache(Tensor(a!) cache, Tensor nodes, Tensor? prefixes, SymInt prefix, str backend)"
-    " -> ()",
-    reference.compact_cache,
-    lambda *_: None,
-    ("triton",),
-)
+_call = library.define(reference.compact_cache, lambda *_: None, mutates=["cache"])
 
 
 def compact_cache(

@@ -1,27 +1,20 @@
 """The target distribution on its own."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from .. import checks
+from ..arguments import Target
 from ..reference import distribution as reference
 from . import library, settings
 from .rows import as_rows
 
 
-def _fake(logits: Tensor, *_: Any) -> Tensor:
-    return logits.new_empty(logits.shape, dtype=torch.float32)
+def _fake(target: Target) -> Tensor:
+    return target.logits.new_empty(target.logits.shape, dtype=torch.float32)
 
 
-_call = library.define(
-    "distribution(Tensor logits, Tensor? uncond, Tensor?[] tensors, float[] numbers, SymInt lo, "
-    "SymInt hi, str backend) -> Tensor",
-    reference.distribution,
-    _fake,
-    ("cuda", "triton"),
-)
+_call = library.define(reference.distribution, _fake)
 
 
 def distribution(
@@ -41,12 +34,10 @@ def distribution(
     `verify` would give BAD_PARAMETER or BAD_LOGITS is NaN.
     """
     checks.tensor("logits", logits, checks.FLOATS, layout="[...,V]")
-    lo, hi = settings.columns(logits.shape[-1], token_range)
-    rows, guided = as_rows(logits), uncond_logits is not None
     if uncond_logits is not None:
         checks.tensor("uncond_logits", uncond_logits, checks.FLOATS, logits.shape, logits.device)
         uncond_logits = as_rows(uncond_logits)
-    tensors, numbers = settings.split(
-        rows.shape[0], logits.device, guided, cfg_scale, temperature, top_k, top_p
+    target = settings.target(
+        as_rows(logits), uncond_logits, cfg_scale, temperature, top_k, top_p, token_range
     )
-    return _call(rows, uncond_logits, tensors, numbers, lo, hi, backend).view(logits.shape)
+    return _call(target, backend).view(logits.shape)

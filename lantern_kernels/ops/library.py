@@ -2,54 +2,64 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from .. import backends
+from . import schema
 
 _LIBRARY = torch.library.Library("lantern_kernels", "DEF")
 
 
 def define(
-    schema: str, reference: Callable[..., Any], fake: Callable[..., Any], fused: tuple[str, ...]
+    reference: Callable[..., Any], fake: Callable[..., Any], mutates: Collection[str] = ()
 ) -> Callable[..., Any]:
-    """Registers `schema`, whose first argument is a tensor and whose last is `str backend`.
+    """Returns the operation: it takes `reference`'s arguments, then the name of a back end.
 
-    Each of the `fused` back ends has a module and a function named as `reference`'s are. They and
-    `fake` take the schema's arguments without `backend`.
+    The first argument is a tensor, or a NamedTuple that starts with one. A fused back end has a
+    module and a function named as `reference`'s are. `fake` makes outputs with no values.
     """
-    name = schema.partition("(")[0]
-    module = reference.__module__.rpartition(".")[2]
+    name, module = reference.__name__, reference.__module__.rpartition(".")[2]
+    arguments = schema.arguments_of(reference)
+    grouped = bool(arguments[0].fields)
+
+    def plain(*args: Any) -> Any:
+        # No kernel has a gradient or follows autocast, and the back ends must agree.
+        device = (args[0][0] if grouped else args[0]).device.type
+        with torch.no_grad():
+            if not (device in ("cpu", "cuda") and torch.is_autocast_enabled(device)):
+                return reference(*args)
+            with torch.autocast(device, enabled=False):
+                return reference(*args)
 
     @functools.cache
     def kernel(backend: str) -> Callable[..., Any]:
-        found = importlib.import_module(f"lantern_kernels.{backend}.{module}")
-        return getattr(found, reference.__name__)
-
-    def run(*args: Any) -> Any:
-        backend = backends.choose(name, fused, args[-1], args[0].device)
-        if backend != "reference":
-            return kernel(backend)(*args[:-1])
-        with torch.no_grad():  # no kernel has a gradient, and the back ends must agree
-            return reference(*args[:-1])
-
-    _LIBRARY.define(schema)
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(
-        f"lantern_kernels::{name}", lambda *args: fake(*args[:-1]), lib=_LIBRARY
-    )
-    registered = getattr(torch.ops.lantern_kernels, name).default
+        if backend == "reference":
+            return plain
+        return getattr(importlib.import_module(f"lantern_kernels.{backend}.{module}"), name)
 
     def call(*args: Any) -> Any:
+        device, backend = (args[0][0] if grouped else args[0]).device, args[-1]
         if not torch.compiler.is_compiling():
-            return run(*args)
-        if args[0].device.type not in ("cpu", "cuda") and args[-1] in ("auto", "reference"):
+            return kernel(backends.choose(name, backend, device))(*args[:-1])
+        if device.type not in ("cpu", "cuda") and backend in ("auto", "reference"):
             # Gaudi's compiler must see the reference's own operations to put them in its graph.
-            with torch.no_grad():
-                return reference(*args[:-1])
-        return registered(*args)
+            return plain(*args[:-1])
+        return registered(*schema.flatten(arguments, args[:-1]), backend)
 
+    def run_flat(*flat: Any) -> Any:
+        args = schema.unflatten(arguments, iter(flat))
+        device = (args[0][0] if grouped else args[0]).device
+        return kernel(backends.choose(name, flat[-1], device))(*args)
+
+    def fake_flat(*flat: Any) -> Any:
+        return fake(*schema.unflatten(arguments, iter(flat)))
+
+    _LIBRARY.define(schema.text(reference, mutates))
+    _LIBRARY.impl(name, run_flat, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"lantern_kernels::{name}", fake_flat, lib=_LIBRARY)
+    registered = getattr(torch.ops.lantern_kernels, name).default
     return call

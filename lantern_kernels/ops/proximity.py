@@ -13,12 +13,7 @@ def _fake(codes: Tensor, k: int) -> Tensor:
     return codes.new_empty((codes.shape[0], k), dtype=torch.int32)
 
 
-_call = library.define(
-    "proximity_table(Tensor codes, SymInt k, str backend) -> Tensor",
-    reference.proximity_table,
-    _fake,
-    ("triton",),
-)
+_call = library.define(reference.proximity_table, _fake)
 
 
 def proximity_table(

@@ -13,12 +13,7 @@ def _fake(probs: Tensor, uniforms: Tensor) -> Tensor:
     return probs.new_empty(uniforms.shape, dtype=torch.int64)
 
 
-_call = library.define(
-    "sample(Tensor probs, Tensor uniforms, str backend) -> Tensor",
-    reference.sample,
-    _fake,
-    ("triton",),
-)
+_call = library.define(reference.sample, _fake)
 
 
 def sample(probs: Tensor, uniforms: Tensor, *, backend: str = "auto") -> Tensor:

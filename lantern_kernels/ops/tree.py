@@ -13,9 +13,4 @@ def _fake(parents: Tensor) -> tuple[Tensor, Tensor]:
     return parents.new_empty((batch, nodes), dtype=torch.int64), words
 
 
-build = library.define(
-    "build_tree(Tensor parents, str backend) -> (Tensor, Tensor)",
-    reference.build_tree,
-    _fake,
-    ("triton",),
-)
+build = library.define(reference.build_tree, _fake)

@@ -12,12 +12,7 @@ def _fake(seeds: Tensor, counter: Tensor, n: int) -> Tensor:
     return seeds.new_empty((seeds.shape[0], n), dtype=torch.float32)
 
 
-_call = library.define(
-    "uniforms(Tensor seeds, Tensor counter, SymInt n, str backend) -> Tensor",
-    reference.uniforms,
-    _fake,
-    ("triton",),
-)
+_call = library.define(reference.uniforms, _fake)
 
 
 def uniforms(seeds: Tensor, counter: Tensor, n: int, *, backend: str = "auto") -> Tensor:

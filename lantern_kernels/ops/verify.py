@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import checks, rules
+from ..arguments import Drafts, Pooling, Target
 from ..reference import verify as reference
 from ..tree import Tree
 from ..verdict import Verdict, packed_size
@@ -14,20 +15,37 @@ from . import library, settings
 _EXACT = rules.Exact()
 
 
-def _fake(logits: Tensor, *_: Any) -> Tensor:
-    return logits.new_empty(packed_size(*logits.shape[:2]), dtype=torch.int64)
+def _fake(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
+    shape = drafts.tokens.shape
+    packed = target.logits.new_empty(packed_size(*shape), dtype=torch.int64)
+    if pooling.kind != rules.BOUNDED_TV:
+        return [packed]
+    return [packed, packed.new_empty(shape, dtype=torch.float32)]
 
 
-# `tensors` and `numbers` hold cfg_scale, temperature, top_k, top_p and the rule's budget.
-_call = library.define(
-    "verify(Tensor logits, Tensor? uncond, Tensor tokens, Tensor? parents, Tensor? uniforms, "
-    "Tensor? draft_probs, Tensor? neighbors, Tensor?[] tensors, float[] numbers, int rule, "
-    "SymInt offset, SymInt lo, SymInt hi, SymInt max_depth, SymInt max_children, str backend"
-    ") -> Tensor",
-    reference.verify,
-    _fake,
-    ("cuda", "triton"),
-)
+_call = library.define(reference.verify, _fake)
+
+
+def read_tree(
+    tokens: Tensor, parents: Tensor | Tree | None, batch: int, nodes: int, device: torch.device
+) -> tuple[Tensor | None, int, int]:
+    """Checks both. Returns `parents`, `max_depth` and `max_children` as `Drafts` holds them."""
+    checks.tensor("tokens", tokens, checks.INDICES, (batch, nodes), device)
+    if parents is None:
+        return None, nodes - 1, min(1, nodes - 1)
+    max_depth = max_children = nodes
+    if isinstance(parents, Tree):
+        tree = parents._serve("parents", batch, device)
+        parents = tree.parents
+        if tree.max_depth is not None:
+            max_depth = min(tree.max_depth, nodes - 1)
+        if tree.max_children is not None:
+            max_children = min(tree.max_children, nodes - 1)
+    shared = isinstance(parents, Tensor) and parents.ndim == 1
+    checks.tensor(
+        "parents", parents, checks.INDICES, (nodes,) if shared else (batch, nodes), device
+    )
+    return parents, max_depth, max_children
 
 
 def verify(
@@ -63,42 +81,22 @@ def verify(
         token_range: (lo, hi). Only these columns are read. Ids stay the model's own.
         uniforms: fp32 [B,N] in [0,1). Entry n tests node n, and entry 0 draws the fresh token.
             Drawn from `generator` when absent.
-        backend: "auto", "cuda", "triton" or "reference".
+        backend: "auto", "cuda", "triton", "cpu" or "reference".
 
     Faults in the tensors' contents do not raise: see `Verdict.status`.
     """
     checks.tensor("logits", logits, checks.FLOATS, layout="[B,N,V]")
     shape, device = logits.shape, logits.device
-    batch, nodes, vocabulary = shape
+    batch, nodes, _ = shape
     checks.size("logits", "nodes", nodes, checks.MAX_NODES)
-    lo, hi = settings.columns(vocabulary, token_range)
-    checks.tensor("tokens", tokens, checks.INDICES, (batch, nodes), device)
-    if uncond_logits is not None:
-        checks.tensor("uncond_logits", uncond_logits, checks.FLOATS, shape, device)
+    target = settings.target(
+        logits, uncond_logits, cfg_scale, temperature, top_k, top_p, token_range
+    )
     if draft_probs is not None:
         checks.tensor("draft_probs", draft_probs, checks.FLOATS, shape, device)
-
-    max_depth = max_children = nodes  # no tree reaches these, so they mean "not known"
-    if parents is None:
-        max_depth, max_children = nodes - 1, min(1, nodes - 1)
-    else:
-        if isinstance(parents, Tree):
-            tree = parents._serve("parents", batch, device)
-            parents = tree.parents
-            if tree.max_depth is not None:
-                max_depth = min(tree.max_depth, nodes - 1)
-            if tree.max_children is not None:
-                max_children = min(tree.max_children, nodes - 1)
-        shared = isinstance(parents, Tensor) and parents.ndim == 1
-        size = (nodes,) if shared else (batch, nodes)
-        checks.tensor("parents", parents, checks.INDICES, size, device)
-
-    guided = uncond_logits is not None
-    tensors, numbers = settings.split(batch, device, guided, cfg_scale, temperature, top_k, top_p)
+    links, max_depth, max_children = read_tree(tokens, parents, batch, nodes, device)
     rules.check(rule)
-    neighbors, budgets, budget, offset = rule._arguments(batch, device)
-    tensors.append(budgets)
-    numbers.append(budget)
+    pooling = rule._pooling(batch, device)
 
     if generator is not None:
         if not isinstance(generator, torch.Generator):
@@ -107,12 +105,9 @@ def verify(
             raise ValueError(f"generator is on {generator.device}, but logits is on {device}")
     if uniforms is not None:
         checks.tensor("uniforms", uniforms, (torch.float32,), (batch, nodes), device)
-    elif numbers[1] != 0:
+    elif isinstance(temperature, Tensor) or temperature != 0:
         source: dict[str, Any] = {} if generator is None else {"generator": generator}
         uniforms = torch.rand(batch, nodes, dtype=torch.float32, device=device, **source)
 
-    packed = _call(
-        logits, uncond_logits, tokens, parents, uniforms, draft_probs, neighbors, tensors, numbers,
-        rule._kind, offset, lo, hi, max_depth, max_children, backend,
-    )  # fmt: skip
-    return Verdict(packed, batch, nodes)
+    drafts = Drafts(tokens, links, draft_probs, uniforms, max_depth, max_children)
+    return Verdict(batch, nodes, *_call(target, drafts, pooling, backend))

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from .. import rules
-from .distribution import Setting, setting
+from ..arguments import Pooling, Setting
+from .distribution import beside_rows
 
 
-class Pooling(NamedTuple):
+class Relaxation(NamedTuple):
     """A relaxed rule. Row j and entry j of `neighbors` mean column j + `shift`."""
 
     kind: int
@@ -30,10 +31,12 @@ class Pooling(NamedTuple):
         return torch.where(inside, entries + self.shift, width).long(), listed
 
 
-def read_rule(kind: int, neighbors: Tensor | None, shift: int, value: Setting) -> Pooling | None:
-    if neighbors is None or neighbors.numel() == 0:
+def read_rule(pooling: Pooling, lo: int) -> Relaxation | None:
+    """For rows that start at token `lo`. None if nothing can pool."""
+    if pooling.neighbors is None or pooling.neighbors.numel() == 0:
         return None
-    return Pooling(kind, neighbors, shift, value)
+    value = beside_rows(pooling.budget)
+    return Relaxation(pooling.kind, pooling.neighbors, pooling.offset - lo, value)
 
 
 def valid_budgets(kind: int, budgets: Tensor) -> Tensor:
@@ -56,26 +59,18 @@ def pick(probs: Tensor, columns: Tensor) -> Tensor:
     return torch.where(columns < width, probs.gather(-1, columns.clamp(max=width - 1)), 0.0)
 
 
-def aggregate(
-    probs: Tensor,
-    tokens: Tensor,
-    neighbors: Tensor | None,
-    budgets: Tensor | None,
-    budget: float,
-    kind: int,
-    offset: int,
-) -> tuple[Tensor, Tensor]:
+def aggregate(probs: Tensor, tokens: Tensor, pooling: Pooling) -> tuple[Tensor, Tensor]:
     width = probs.shape[-1]
     real = (tokens >= 0) & (tokens < width)
     tokens = torch.where(real, tokens, width).long()
     mass, count = pick(probs, tokens).float(), torch.zeros_like(tokens)
-    rule = read_rule(kind, neighbors, offset, setting(budgets, budget))
+    rule = read_rule(pooling, 0)
     if rule is not None:
         columns, listed = rule.lookup(tokens, width)  # [B,R,M,k]
         masses = pick(probs, columns.flatten(2)).float().reshape(columns.shape)
         pooled, members = pool(masses, rule.budget(mass), real & listed)
         mass, count = mass + pooled, members.sum(-1)
-    if budgets is not None:
-        valid = valid_budgets(kind, budgets)[:, None, None]
+    if isinstance(pooling.budget, Tensor):
+        valid = valid_budgets(pooling.kind, pooling.budget)[:, None, None]
         mass, count = torch.where(valid, mass, torch.nan), torch.where(valid, count, 0)
     return mass.contiguous(), count.contiguous()

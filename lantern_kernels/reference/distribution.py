@@ -1,13 +1,12 @@
 """Logits to probabilities. Rows are [B,R,V], and a setting is a number or [B,1,1]."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Setting = float | Tensor
+from ..arguments import Setting, Target
 
 
 class Filters(NamedTuple):
@@ -17,25 +16,23 @@ class Filters(NamedTuple):
     top_p: Setting
 
 
-def setting(tensor: Tensor | None, number: float) -> Setting:
-    return number if tensor is None else tensor.float()[:, None, None]
+def beside_rows(value: Setting) -> Setting:
+    return value.float()[:, None, None] if isinstance(value, Tensor) else value
 
 
-def read_filters(
-    tensors: Sequence[Tensor | None], numbers: Sequence[float], guided: bool, like: Tensor
-) -> tuple[Filters, Tensor]:
+def read_filters(target: Target) -> tuple[Filters, Tensor]:
     """Also bool [B]: whether a request's own settings are in range."""
-    cfg_scale, temperature, top_k, top_p = tensors[:4]
-    valid = torch.ones(like.shape[0], dtype=torch.bool, device=like.device)
-    if cfg_scale is not None:
-        valid = valid & (cfg_scale.isfinite() if guided else cfg_scale == 1)
-    if temperature is not None:
+    logits, uncond, cfg_scale, temperature, top_k, top_p, _, _ = target
+    valid = torch.ones(logits.shape[0], dtype=torch.bool, device=logits.device)
+    if isinstance(cfg_scale, Tensor):
+        valid = valid & (cfg_scale == 1 if uncond is None else cfg_scale.isfinite())
+    if isinstance(temperature, Tensor):
         valid = valid & temperature.isfinite() & (temperature >= 0)
-    if top_k is not None:
+    if isinstance(top_k, Tensor):
         valid = valid & (top_k >= -1)
-    if top_p is not None:
+    if isinstance(top_p, Tensor):
         valid = valid & (top_p > 0) & (top_p <= 1)
-    return Filters(*[setting(tensors[i], numbers[i]) for i in range(4)]), valid
+    return Filters(*[beside_rows(x) for x in (cfg_scale, temperature, top_k, top_p)]), valid
 
 
 def guide(logits: Tensor, uncond: Tensor | None, cfg_scale: Setting) -> tuple[Tensor, Tensor]:
@@ -83,15 +80,9 @@ def softmax(z: Tensor, filters: Filters) -> Tensor:
     return ((z - peak) / temperature).softmax(-1)
 
 
-def distribution(
-    logits: Tensor,
-    uncond: Tensor | None,
-    tensors: Sequence[Tensor | None],
-    numbers: Sequence[float],
-    lo: int,
-    hi: int,
-) -> Tensor:
-    filters, valid = read_filters(tensors, numbers, uncond is not None, logits)
+def distribution(target: Target) -> Tensor:
+    logits, uncond, lo, hi = target.logits, target.uncond, target.lo, target.hi
+    filters, valid = read_filters(target)
     uncond = None if uncond is None else uncond[..., lo:hi]
     z, sound = guide(logits[..., lo:hi], uncond, filters.cfg_scale)
     p = F.pad(softmax(z, filters), (lo, logits.shape[-1] - hi))

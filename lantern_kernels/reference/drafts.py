@@ -10,7 +10,7 @@ from .distribution import Filters, guide
 from .tree import lineage
 
 
-class Drafts(NamedTuple):
+class Trees(NamedTuple):
     status: Tensor  # [B]
     column: Tensor  # [B,N]: the node's token less `lo`, or 0 where that is not a column
     parent: Tensor  # [B,N]
@@ -38,6 +38,7 @@ class Walk(NamedTuple):
     fresh: Tensor  # [B,1]: the column that follows it
     relaxed: Tensor  # [B,1]
     sound: Tensor  # bool [B,1]: every row on the way was
+    spent: Tensor  # [B,N]: BoundedTV's, by depth
 
 
 def rows_of(x: Tensor, nodes: Tensor) -> Tensor:
@@ -45,9 +46,9 @@ def rows_of(x: Tensor, nodes: Tensor) -> Tensor:
     return x[torch.arange(x.shape[0], device=x.device)[:, None], nodes]
 
 
-def read_drafts(
+def read_trees(
     tokens: Tensor, parents: Tensor | None, lo: int, hi: int, max_depth: int, max_children: int
-) -> Drafts:
+) -> Trees:
     index = torch.arange(tokens.shape[1], device=tokens.device)
     parents = (index - 1 if parents is None else parents).expand_as(tokens)
     linked, parent, children, ancestors = lineage(parents)
@@ -64,4 +65,4 @@ def read_drafts(
     twins = (parent[:, :, None] == parent[:, None]) & (tokens[:, :, None] == tokens[:, None])
     repeated = (twins & (index < index[:, None]) & (live & ~root)[:, None]).any(2)
     column = torch.where(inside, tokens - lo, 0).long()
-    return Drafts(status, column, parent, depth, ancestors, children & ~repeated[:, None])
+    return Trees(status, column, parent, depth, ancestors, children & ~repeated[:, None])

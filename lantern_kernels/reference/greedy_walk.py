@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from .aggregate import Pooling, pool
-from .drafts import Drafts, Rows, Walk, rows_of
+from .aggregate import Relaxation, pool
+from .drafts import Rows, Trees, Walk, rows_of
 
 
 def _judge(
-    rows: Rows, drafts: Drafts, rule: Pooling | None, nodes: Tensor
+    rows: Rows, trees: Trees, rule: Relaxation | None, nodes: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Evaluates the rows of `nodes` [B,R]. Every result is [B,N].
 
@@ -17,18 +17,18 @@ def _judge(
     """
     z, sound = rows.guided(nodes)
     width = z.shape[-1]
-    index = torch.arange(drafts.column.shape[1], device=z.device)
+    index = torch.arange(trees.column.shape[1], device=z.device)
     ids = torch.arange(width, dtype=torch.float32, device=z.device)
     best = torch.where(z == z.amax(-1, keepdim=True), ids, width).amin(-1).long()
     own = (index[:, None] == nodes[:, None]).float().argmax(-1)  # each node's place in `nodes`
-    above = own.gather(1, drafts.parent)
-    eligible = (rows_of(drafts.children, nodes) & sound[..., None]).any(1)
-    exact = passed = drafts.column == best.gather(1, above)
+    above = own.gather(1, trees.parent)
+    eligible = (rows_of(trees.children, nodes) & sound[..., None]).any(1)
+    exact = passed = trees.column == best.gather(1, above)
     if rule is not None:
         p = z.softmax(-1)
-        at = above * width + drafts.column
+        at = above * width + trees.column
         mine, unmasked = p.flatten(1).gather(1, at), z.flatten(1).gather(1, at) > -torch.inf
-        columns, listed = rule.lookup(drafts.column, width)  # [B,N,k]
+        columns, listed = rule.lookup(trees.column, width)  # [B,N,k]
         at = above[..., None] * width + columns.clamp(max=width - 1)
         masses = p.flatten(1).gather(1, at.flatten(1)).reshape(at.shape) * (columns < width)
         budget = rule.budget(mine[:, None])
@@ -37,24 +37,25 @@ def _judge(
     return best.gather(1, own), sound.gather(1, own), exact & eligible, passed & eligible
 
 
-def walk(rows: Rows, drafts: Drafts, rule: Pooling | None, walking: Tensor, early: bool) -> Walk:
+def walk(rows: Rows, trees: Trees, rule: Relaxation | None, walking: Tensor, early: bool) -> Walk:
     """With `early`, evaluates only the nodes that it reaches; a graph must evaluate all."""
-    nodes = drafts.column.shape[1]
+    nodes = trees.column.shape[1]
     index = torch.arange(nodes, device=walking.device)
-    root = (index == 0).expand_as(drafts.column)
+    root = (index == 0).expand_as(trees.column)
     if early:
-        best, sound, exact, passed = torch.zeros_like(drafts.column), root, root, root
+        best, sound, exact, passed = torch.zeros_like(trees.column), root, root, root
         level = root & walking
         while level.any():
             members, frontier = level.float().topk(int(level.sum(1).max()))
             frontier = torch.where(members > 0, frontier, frontier[:, :1])
-            new_best, new_sound, new_exact, new_passed = _judge(rows, drafts, rule, frontier)
+            new_best, new_sound, new_exact, new_passed = _judge(rows, trees, rule, frontier)
             best, sound = torch.where(level, new_best, best), torch.where(level, new_sound, sound)
-            level = new_passed & level.gather(1, drafts.parent)
+            level = new_passed & level.gather(1, trees.parent)
             exact, passed = exact | (new_exact & level), passed | level
     else:
-        best, sound, exact, passed = _judge(rows, drafts, rule, index.expand_as(root))
-    reached = ~(drafts.ancestors & ~(passed | root)[:, None]).any(2)
-    end = torch.where(reached, drafts.depth * nodes - index, -1).float().argmax(1, keepdim=True)
-    relaxed = (rows_of(drafts.ancestors, end) & ~(exact | root)[:, None]).sum(2)
-    return Walk(end, best.gather(1, end), relaxed, (sound | ~reached).all(1, keepdim=True))
+        best, sound, exact, passed = _judge(rows, trees, rule, index.expand_as(root))
+    reached = ~(trees.ancestors & ~(passed | root)[:, None]).any(2)
+    end = torch.where(reached, trees.depth * nodes - index, -1).float().argmax(1, keepdim=True)
+    relaxed = (rows_of(trees.ancestors, end) & ~(exact | root)[:, None]).sum(2)
+    sound, spent = (sound | ~reached).all(1, keepdim=True), torch.zeros_like(best).float()
+    return Walk(end, best.gather(1, end), relaxed, sound, spent)

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import rules
-from .aggregate import Pooling, pick, pool
+from .aggregate import Relaxation, pick, pool
 from .distribution import softmax
-from .drafts import Drafts, Rows, Walk, rows_of
+from .drafts import Rows, Trees, Walk, rows_of
 from .sample import draw
 
 
@@ -20,26 +20,27 @@ def _try_children(
     r: Tensor,
     q: Tensor | None,
     waiting: Tensor,
-    drafts: Drafts,
+    trees: Trees,
     uniforms: Tensor,
-    rule: Pooling | None,
+    rule: Relaxation | None,
     rounds: int,
     early: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Tests the `waiting` [B,1,N] children in order, against `r` [B,1,V].
 
-    Returns the accepted child or 0, whether it needed pooled mass, and the residual.
+    Returns the accepted child or 0, whether it needed pooled mass, the residual, and what
+    BoundedTV spent. That rule goes on past the accepted child, so its sum covers every sibling.
     """
     width, rank = r.shape[-1], waiting.int().cumsum(-1) * waiting
     chosen = torch.zeros_like(rank[..., :1])
     relaxed, spent = chosen != 0, torch.zeros_like(r[..., :1])
-    reach = spent + 1
+    reach, bounded = spent + 1, rule is not None and rule.kind == rules.BOUNDED_TV
     for turn in range(1, rounds + 1):
         present, child = (rank == turn).float().max(-1, keepdim=True)
-        testing = (present > 0) & (chosen == 0)
+        testing = present > 0 if bounded else (present > 0) & (chosen == 0)
         if early and not testing.any():
             break
-        x, u = drafts.column[:, None].gather(-1, child), uniforms[:, None].gather(-1, child)
+        x, u = trees.column[:, None].gather(-1, child), uniforms[:, None].gather(-1, child)
         own = r.gather(-1, x)
         proposal: Tensor | float = 1.0
         if q is not None:
@@ -49,7 +50,6 @@ def _try_children(
         accept = exact = _share(own, proposal)
         left = r
         if rule is not None:
-            bounded = rule.kind == rules.BOUNDED_TV
             budget = rule.budget(own)
             if bounded:
                 budget = proposal * (budget - spent).clamp(min=0) / reach.clamp(min=1e-30)
@@ -62,34 +62,35 @@ def _try_children(
             if q is None or not bounded:
                 gone = torch.where(members, columns, width)[:, 0]
                 left = F.pad(r, (0, 1)).scatter(-1, gone, 0.0)[..., :width]
-        passed = testing & (u < accept)
+        passed = testing & (u < accept) & (chosen == 0)
         chosen, relaxed = torch.where(passed, child, chosen), relaxed | (passed & (u >= exact))
         left = left.scatter(-1, x, 0.0) if q is None else (left - d).clamp(min=0)
         total = left.sum(-1, keepdim=True)
         r = torch.where(testing & (total > 0), left / total, r)
-    return chosen[:, 0], relaxed[:, 0], r
+    return chosen[:, 0], relaxed[:, 0], r, spent[:, 0]
 
 
 def walk(
     rows: Rows,
-    drafts: Drafts,
+    trees: Trees,
     uniforms: Tensor,
-    rule: Pooling | None,
+    rule: Relaxation | None,
     walking: Tensor,
     max_depth: int,
     max_children: int,
     early: bool,
 ) -> Walk:
     """`walking` is bool [B,1]. With `early`, loops end as soon as no request needs them."""
-    nodes = drafts.column.shape[1]
-    node = relaxed = torch.zeros_like(drafts.column[:, :1])
+    nodes = trees.column.shape[1]
+    node = relaxed = torch.zeros_like(trees.column[:, :1])
     sound = node == 0
     final = torch.zeros_like(rows.logits[:, :1], dtype=torch.float32)
+    spent, depths = torch.zeros_like(uniforms), torch.arange(nodes, device=node.device)
     for level in range(min(max_depth, nodes - 1) + 1):
         if early and not walking.any():
             break
         z, fine = rows.guided(node)
-        waiting = rows_of(drafts.children, node)
+        waiting = rows_of(trees.children, node)
         q = None
         if rows.draft_probs is not None:
             q = rows_of(rows.draft_probs, node).float()
@@ -98,8 +99,11 @@ def walk(
         walking = walking & fine
         rounds = min(max_children, nodes - 1 - level) if level < max_depth else 0
         p, waiting = softmax(z, rows.filters), waiting & walking[..., None]
-        child, pooled, r = _try_children(z, p, q, waiting, drafts, uniforms, rule, rounds, early)
+        child, pooled, r, used = _try_children(
+            z, p, q, waiting, trees, uniforms, rule, rounds, early
+        )
         final = torch.where(walking[..., None], r, final)
+        spent = torch.where(depths == level, used, spent)
         walking = child > 0
         node, relaxed = torch.where(walking, child, node), relaxed + pooled
-    return Walk(node, draw(final[:, 0], uniforms[:, :1]), relaxed, sound)
+    return Walk(node, draw(final[:, 0], uniforms[:, :1]), relaxed, sound, spent)

@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from .. import rules
+from ..arguments import Pooling
 from . import launch
 from .row import INF, line, setting, truth
 
@@ -81,22 +82,14 @@ def table_arguments(neighbors: Tensor | None, stand_in: Tensor, shift: int) -> t
     return (neighbors, neighbors.stride(), codes, k, shift), max(32, triton.next_power_of_2(k))
 
 
-def aggregate(
-    probs: Tensor,
-    tokens: Tensor,
-    neighbors: Tensor | None,
-    budgets: Tensor | None,
-    budget: float,
-    kind: int,
-    offset: int,
-) -> tuple[Tensor, Tensor]:
+def aggregate(probs: Tensor, tokens: Tensor, pooling: Pooling) -> tuple[Tensor, Tensor]:
     mass = probs.new_empty(tokens.shape, dtype=torch.float32)
     count = probs.new_empty(tokens.shape, dtype=torch.int64)
-    table, size = table_arguments(neighbors, tokens, offset)
+    table, size = table_arguments(pooling.neighbors, tokens, pooling.offset)
     with launch.on_device(probs):
         aggregate_kernel[(tokens.numel(),)](
             mass, count, *tokens.shape[1:], probs.shape[2],
             probs, probs.stride(), tokens, tokens.stride(),
-            *launch.settings([budgets], [budget]), *table, KIND=kind, K=size,
+            *launch.setting(pooling.budget), *table, KIND=pooling.kind, K=size,
         )  # fmt: skip
     return mass, count

@@ -1,13 +1,12 @@
 """The target distribution, a program a row."""
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ..arguments import Target
 from . import launch
 from .row import block_at, read, row_at, setting, softmax, total_weight, valid_filters, weigh
 
@@ -48,21 +47,13 @@ def distribution_kernel(
             tl.store(out + ids, tl.where(sound, 0.0, float("nan")), unwritten)
 
 
-def distribution(
-    logits: Tensor,
-    uncond: Tensor | None,
-    tensors: Sequence[Tensor | None],
-    numbers: Sequence[float],
-    lo: int,
-    hi: int,
-) -> Tensor:
-    batch, rows, vocabulary = logits.shape
-    out = logits.new_empty(logits.shape, dtype=torch.float32)
-    with launch.on_device(logits):
+def distribution(target: Target) -> Tensor:
+    batch, rows, vocabulary = target.logits.shape
+    out = target.logits.new_empty(target.logits.shape, dtype=torch.float32)
+    with launch.on_device(out):
         distribution_kernel[(batch * rows,)](
-            out, rows, lo, vocabulary,
-            *launch.strided(logits, 3), *launch.strided(logits if uncond is None else uncond, 3),
-            *launch.settings(tensors, numbers),
-            GUIDED=uncond is not None, **launch.row_shape(hi - lo), enable_fp_fusion=False,
+            out, rows, target.lo, vocabulary, *launch.target(target),
+            GUIDED=target.uncond is not None, **launch.row_shape(target.hi - target.lo),
+            enable_fp_fusion=False,
         )  # fmt: skip
     return out

@@ -1,6 +1,6 @@
 """What the launchers share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
+
+from ..arguments import Setting, Target
 
 
 @contextmanager
@@ -23,13 +25,17 @@ def strided(tensor: Tensor | None, ndim: int) -> tuple[Tensor | None, tuple[int,
     return tensor, (0,) * (ndim - len(strides)) + strides
 
 
-def settings(tensors: Sequence[Tensor | None], numbers: Sequence[float]) -> list[Any]:
-    """The three arguments of `row.setting`, for each setting."""
-    return [
-        item
-        for tensor, number in zip(tensors, numbers, strict=True)
-        for item in (tensor, 0 if tensor is None else tensor.stride(0), float(number))
-    ]
+def setting(value: Setting) -> tuple[Tensor | None, int, float]:
+    """The three arguments of `row.setting`."""
+    return (value, value.stride(0), 0.0) if isinstance(value, Tensor) else (None, 0, float(value))
+
+
+def target(target: Target) -> list[Any]:
+    """A kernel's arguments from `cond` to `top_p`. Without guidance, `uncond` repeats `cond`."""
+    uncond = target.logits if target.uncond is None else target.uncond
+    filters = target.cfg_scale, target.temperature, target.top_k, target.top_p
+    settings = [item for value in filters for item in setting(value)]
+    return [*strided(target.logits, 3), *strided(uncond, 3), *settings]
 
 
 def row_shape(width: int) -> dict[str, int]:

@@ -1,7 +1,5 @@
 """One launch for a batch of trees, on the two schedules that csrc/cuda/verify.cu describes."""
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +7,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from .. import backends
+from ..arguments import Drafts, Pooling, Target
 from ..verdict import Status, packed_size
 from . import launch, ticket
 from .aggregate import table_arguments, valid_budget
@@ -85,9 +84,9 @@ def _write_verdict(
 def verify_kernel(
     out: tensor, scratch: tensor, marks: tensor,
     batch: tensor, nodes: tensor, first: tensor, max_depth: tensor, max_children: tensor,
-    cond: tensor, cond_strides: tl.tuple, uncond: tensor, uncond_strides: tl.tuple,
     draft_probs: tensor, draft_strides: tl.tuple, tokens: tensor, token_strides: tl.tuple,
     parents: tensor, parent_strides: tl.tuple, uniforms: tensor, uniform_strides: tl.tuple,
+    cond: tensor, cond_strides: tl.tuple, uncond: tensor, uncond_strides: tl.tuple,
     scales: tensor, scale_stride: tensor, scale: tensor,
     temperatures: tensor, temperature_stride: tensor, temperature: tensor,
     top_ks: tensor, top_k_stride: tensor, top_k: tensor,
@@ -168,23 +167,8 @@ def verify_kernel(
         )
 
 
-def verify(
-    logits: Tensor,
-    uncond: Tensor | None,
-    tokens: Tensor,
-    parents: Tensor | None,
-    uniforms: Tensor | None,
-    draft_probs: Tensor | None,
-    neighbors: Tensor | None,
-    tensors: Sequence[Tensor | None],
-    numbers: Sequence[float],
-    kind: int,
-    offset: int,
-    lo: int,
-    hi: int,
-    max_depth: int,
-    max_children: int,
-) -> Tensor:
+def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
+    logits, tokens, lo, hi = target.logits, drafts.tokens, target.lo, target.hi
     batch, nodes = tokens.shape
     out = logits.new_empty(packed_size(batch, nodes), dtype=torch.int64)
     programs, scratch = batch, None
@@ -192,19 +176,19 @@ def verify(
     if backends.block_per_node(batch, nodes, logits.device) and batch * nodes * (hi - lo) <= 2**22:
         programs, scratch = batch * nodes, out.new_empty(batch * (nodes + 1))
     marks = logits.new_empty(programs * (hi - lo), dtype=torch.int8)
-    table, size = table_arguments(neighbors, tokens, offset - lo)
-    mixed = tensors[1] is not None
+    table, size = table_arguments(pooling.neighbors, tokens, pooling.offset - lo)
+    mixed = isinstance(target.temperature, Tensor)
     with launch.on_device(logits):
         verify_kernel[(programs,)](
-            out, scratch, marks, batch, nodes, lo, max_depth, max_children,
-            *launch.strided(logits, 3),
-            *launch.strided(logits if uncond is None else uncond, 3),
-            *launch.strided(logits if draft_probs is None else draft_probs, 3),
-            *launch.strided(tokens, 2), *launch.strided(parents, 2), *launch.strided(uniforms, 2),
-            *launch.settings(tensors, numbers), *table,
-            KIND=kind, K=size, GUIDED=uncond is not None, FROM_Q=draft_probs is not None,
-            GREEDY=mixed or numbers[1] == 0, SAMPLING=mixed or numbers[1] != 0,
+            out, scratch, marks, batch, nodes, lo, drafts.max_depth, drafts.max_children,
+            *launch.strided(logits if drafts.probs is None else drafts.probs, 3),
+            *launch.strided(tokens, 2), *launch.strided(drafts.parents, 2),
+            *launch.strided(drafts.uniforms, 2),
+            *launch.target(target), *launch.setting(pooling.budget), *table,
+            KIND=pooling.kind, K=size, GUIDED=target.uncond is not None,
+            FROM_Q=drafts.probs is not None,
+            GREEDY=mixed or target.temperature == 0, SAMPLING=mixed or target.temperature != 0,
             ROUNDS=rounds(nodes), **launch.row_shape(hi - lo),
             enable_fp_fusion=False,  # every back end must round z alike, or their ties would differ
         )  # fmt: skip
-    return out
+    return [out]

@@ -175,7 +175,10 @@ def test_the_fused_kernels_draw_the_references_image(draft, backend, device, mon
     model = llamagen(grid=3).to(device)
     rule = lk.BoundedTV(lk.proximity_table(model.codebook(), 5), 0.3)
     found = []
-    for choose in (lambda *_: "reference", lambda _, fused, *__: fused[0]):
+    for choose in (
+        lambda *_: "reference",
+        lambda op, *_: [*lk.backends.serving(op), "reference"][0],
+    ):
         monkeypatch.setattr(lk.backends, "choose", functools.cache(choose))
         found.append(ld.Decoder(model, drafter_for(model), draft=draft, rule=rule).generate([1]))
     assert found[0] == found[1]

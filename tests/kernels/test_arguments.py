@@ -87,8 +87,8 @@ def test_auto_says_why_it_falls_back(monkeypatch):
     )
     choose = backends.choose.__wrapped__
     with pytest.warns(UserWarning, match="an old driver"):
-        assert choose("verify", ("cuda", "triton"), "auto", torch.device("cuda", 0)) == "triton"
-    assert choose("verify", ("cuda", "triton"), "auto", torch.device("hpu")) == "reference"
+        assert choose("verify", "auto", torch.device("cuda", 0)) == "triton"
+    assert choose("verify", "auto", torch.device("hpu")) == "reference"
 
 
 def test_importing_is_light():

@@ -33,7 +33,7 @@ def plain(q, k, v, seen, scale):
      (2, 1, 128, 65, 65, 0)],
 )  # fmt: skip
 def test_error_is_at_most_twice_pytorchs(
-    heads, kv_heads, width, nodes, queries, longest, dtype, triton_or_reference, device
+    heads, kv_heads, width, nodes, queries, longest, dtype, fused_or_reference, device
 ):
     rng = random.Random(nodes)
     torch.manual_seed(nodes)
@@ -52,7 +52,7 @@ def test_error_is_at_most_twice_pytorchs(
         lk.Tree(torch.tensor(trees, device=device)),
         torch.tensor(prefix, device=device, dtype=torch.int32),
         start=torch.tensor(start, device=device),
-        backend=triton_or_reference,
+        backend=fused_or_reference,
     )
     seen, scale = seen.to(device), width**-0.5
     exact = plain(q.double(), k.double(), v.double(), seen, scale)
@@ -61,39 +61,39 @@ def test_error_is_at_most_twice_pytorchs(
 
 
 @pytest.mark.parametrize("nodes", [5, 32, 33, 64, 65])
-def test_weights_of_a_node_at_the_edge_of_a_mask_word(nodes, triton_or_reference, device):
+def test_weights_of_a_node_at_the_edge_of_a_mask_word(nodes, fused_or_reference, device):
     parents = [-1, 0, 0, 1] + [3] * (nodes - 5) + [2]
     v = torch.eye(nodes + 2, device=device)[None, None]
     q = torch.zeros(1, 1, nodes, nodes + 2, device=device)
-    out = lk.tree_attention(q, v, v, lk.Tree(parents), 2, backend=triton_or_reference)
+    out = lk.tree_attention(q, v, v, lk.Tree(parents), 2, backend=fused_or_reference)
     assert out[0, 0, -1].tolist() == pytest.approx(
         [0.2, 0.2, 0.2, 0, 0.2] + [0] * (nodes - 4) + [0.2]
     )
 
 
-def test_a_chain_is_causal_attention(triton_or_reference, device):
+def test_a_chain_is_causal_attention(fused_or_reference, device):
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 2, 20, 16, device=device)
     expected = F.scaled_dot_product_attention(
         q[:, :, 3:], k[:, :, 3:], v[:, :, 3:], is_causal=True, scale=0.1
     )
     found = lk.tree_attention(
-        q[:, :, 12:], k, v, lk.Tree.chain(8), 12, start=3, scale=0.1, backend=triton_or_reference
+        q[:, :, 12:], k, v, lk.Tree.chain(8), 12, start=3, scale=0.1, backend=fused_or_reference
     )
     torch.testing.assert_close(found, expected[:, :, -8:])
 
 
 @pytest.mark.parametrize("slots", [8, 600])
-def test_lengths_that_do_not_fit(slots, triton_or_reference, device):
+def test_lengths_that_do_not_fit(slots, fused_or_reference, device):
     prefix = torch.tensor([slots - 3, slots - 2, -1, 2**63 - 1, -(2**63), 2, 2], device=device)
     start = torch.tensor([0, 0, 0, 0, 0, 2**63 - 1, -(2**63)], device=device)
     q, k = torch.ones(7, 1, 3, 4, device=device), torch.ones(7, 1, slots, 4, device=device)
     tree = lk.Tree.chain(3)
-    out = lk.tree_attention(q, k, k, tree, prefix, start=start, backend=triton_or_reference)
+    out = lk.tree_attention(q, k, k, tree, prefix, start=start, backend=fused_or_reference)
     assert out[1:5].isnan().all()
     torch.testing.assert_close(out[[0, 5, 6]], q[:3])
     with pytest.raises(ValueError, match="slots"):
-        lk.tree_attention(q, k, k, tree, slots - 2, backend=triton_or_reference)
+        lk.tree_attention(q, k, k, tree, slots - 2, backend=fused_or_reference)
 
 
 @pytest.mark.parametrize("word", [0, -1, 0x7FB5C3A96E1D8400 ^ 512, 1])

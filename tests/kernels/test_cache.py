@@ -7,15 +7,15 @@ import lantern_kernels as lk
 from support.cases import FLOATS, scatter
 
 
-def test_the_accepted_path_moves_up(triton_or_reference, device):
+def test_the_accepted_path_moves_up(fused_or_reference, device):
     cache = torch.arange(8.0, 16, device=device)[:, None].repeat(3, 2, 1, 2, 1, 4)
     nodes = torch.tensor([[0, 2, 3, 5, -1, -1]], device=device)
-    lk.compact_cache(cache, nodes, 2, backend=triton_or_reference)
+    lk.compact_cache(cache, nodes, 2, backend=fused_or_reference)
     assert (cache.cpu() == torch.tensor([8, 9, 10, 12, 13, 15, 14, 15])[:, None]).all()
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_nodes_and_lengths(seed, triton_or_reference, device):
+def test_any_nodes_and_lengths(seed, fused_or_reference, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     count, slots = rng.choice([1, 7, 256]), rng.choice([5, 20, 300])
@@ -30,5 +30,5 @@ def test_any_nodes_and_lengths(seed, triton_or_reference, device):
             if min(root, node) >= 0 and root + max(node, i) < slots:
                 expected[..., b, :, root + i, :] = before[..., b, :, root + node, :]
     cache, nodes, prefix = (scatter(x.to(device), rng) for x in (before, nodes, prefix))
-    lk.compact_cache(cache, nodes, prefix, backend=triton_or_reference)
+    lk.compact_cache(cache, nodes, prefix, backend=fused_or_reference)
     assert torch.equal(cache.cpu(), expected)

@@ -72,7 +72,7 @@ def test_no_host_reads(call):
 def test_the_static_path_equals_the_one_that_stops_early(seed, monkeypatch):
     case = random_case(seed, nodes=7)
     expected = results(case.run("reference"))
-    monkeypatch.setattr("lantern_kernels.reference.verify._CPU_COLUMNS", 2 * case.logits.shape[2])
+    monkeypatch.setattr("lantern_kernels.reference.verify._CPU_ENTRIES", 2 * case.logits.shape[2])
     assert results(case.run("reference")) == expected  # two requests at a time
     monkeypatch.setattr("lantern_kernels.reference.verify.may_read", lambda *_, **__: False)
     assert results(case.run("reference")) == expected

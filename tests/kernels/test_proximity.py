@@ -15,35 +15,35 @@ def squared(codes):
 
 
 @pytest.mark.parametrize(("count", "dims", "k"), [(2, 1, 1), (40, 2, 39), (70, 3, 9)])
-def test_ties_and_duplicates(count, dims, k, triton_or_reference, device):
+def test_ties_and_duplicates(count, dims, k, fused_or_reference, device):
     torch.manual_seed(count)
     codes = torch.randint(3, (dims, count)).half().T
-    table = lk.proximity_table(codes.to(device), k, backend=triton_or_reference)
+    table = lk.proximity_table(codes.to(device), k, backend=fused_or_reference)
     assert table.dtype == torch.int32
     assert table.tolist() == by_sorting(squared(codes), k)
 
 
-def test_a_cluster_far_from_the_origin_in_several_slabs(triton_or_reference, device, monkeypatch):
+def test_a_cluster_far_from_the_origin_in_several_slabs(fused_or_reference, device, monkeypatch):
     monkeypatch.setattr("lantern_kernels.triton.proximity.SCRATCH_BYTES", 8000)
     torch.manual_seed(0)
     codes = 1000 + torch.randn(50, 5) / 10
-    table = lk.proximity_table(codes.to(device), 7, backend=triton_or_reference)
+    table = lk.proximity_table(codes.to(device), 7, backend=fused_or_reference)
     assert table.tolist() == by_sorting(squared(codes), 7)
 
 
-def test_cosine(triton_or_reference, device):
+def test_cosine(fused_or_reference, device):
     torch.manual_seed(1)
     codes = torch.randn(30, 4) * torch.rand(30, 1)
     codes[5] = 0
     unit = torch.nn.functional.normalize(codes.double())
-    table = lk.proximity_table(codes.to(device), 29, metric="cosine", backend=triton_or_reference)
+    table = lk.proximity_table(codes.to(device), 29, metric="cosine", backend=fused_or_reference)
     expected = by_sorting(-(unit @ unit.T).numpy(), 29)
     assert table[:5].tolist() + table[6:].tolist() == expected[:5] + expected[6:]
 
 
-def test_codes_that_are_not_finite_come_last(triton_or_reference, device):
+def test_codes_that_are_not_finite_come_last(fused_or_reference, device):
     codes = torch.tensor([[torch.nan], [0], [torch.inf], [1]], device=device)
-    table = lk.proximity_table(codes, 3, backend=triton_or_reference)
+    table = lk.proximity_table(codes, 3, backend=fused_or_reference)
     assert table.tolist() == [[1, 2, 3], [3, 0, 2], [0, 1, 3], [1, 0, 2]]
 
 

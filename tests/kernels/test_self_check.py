@@ -20,6 +20,6 @@ def test_every_back_end_is_accounted_for(report, device):
 
 
 def test_a_wrong_kernel_fails_the_check(report, monkeypatch):
-    monkeypatch.setattr(verify.launch, "settings", lambda tensors, _: [None, 0, 1.0] * len(tensors))
+    monkeypatch.setattr(verify.launch, "setting", lambda value: (None, 0, 1.0))
     status, output = report()
     assert status == 1 and "triton     FAILS" in output

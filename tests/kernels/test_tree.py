@@ -25,8 +25,8 @@ def test_any_parents(name, parents):
 
 
 @pytest.mark.parametrize("nodes", [32, 33, 256])
-def test_the_deepest_and_the_widest(nodes, triton_or_reference, device):
-    check([list(range(-1, nodes - 1)), [-1] + [0] * (nodes - 1)], triton_or_reference, device)
+def test_the_deepest_and_the_widest(nodes, fused_or_reference, device):
+    check([list(range(-1, nodes - 1)), [-1] + [0] * (nodes - 1)], fused_or_reference, device)
 
 
 def test_choices_and_chains():

@@ -18,15 +18,15 @@ def test_threefry(words, expected):
     assert [int(x) % 2**32 for x in threefry(*torch.tensor(words).int())] == expected
 
 
-def test_a_row_depends_on_its_seed_and_counter_alone(triton_or_reference, device):
+def test_a_row_depends_on_its_seed_and_counter_alone(fused_or_reference, device):
     seeds, counter = torch.tensor([[0, -5, 2**40, 0, 0, 1], [0, 7, 0, 2**32, 1, 0]])
-    found = lk.uniforms(seeds.to(device), counter.to(device), 300, backend=triton_or_reference)
+    found = lk.uniforms(seeds.to(device), counter.to(device), 300, backend=fused_or_reference)
     assert len(set(found[:, 0].tolist())) == 6
     for row in range(6):
         alone = lk.uniforms(seeds[row, None], counter[row, None], 9, backend="reference")
         assert torch.equal(found[row, :9].cpu(), alone[0])
     narrow = [x[:2].int().to(device) for x in (seeds, counter)]
-    assert torch.equal(lk.uniforms(*narrow, 300, backend=triton_or_reference), found[:2])
+    assert torch.equal(lk.uniforms(*narrow, 300, backend=fused_or_reference), found[:2])
 
 
 def test_uniform_and_unrelated():

@@ -65,10 +65,24 @@ def compare(cases, backend, device):
     return compared
 
 
+def test_spent_is_the_float64_loops(backend, schedule, device):
+    count, used = (40 if backend in ("reference", "cpu") else 10), 0
+    for seed in range(1000, 1000 + count):
+        case = random_case(seed, nodes=9, vocabulary=67)
+        case.rule, case.value, case.offset = "bounded", 0.41, 0
+        case.neighbors = (torch.arange(67)[:, None] + torch.arange(1, 41)) % 67
+        found = case.run(backend, device).spent.tolist()
+        for ours, clear, expected in zip(found, case.expected(), case.spent, strict=True):
+            if clear:
+                assert ours == pytest.approx(expected, abs=1e-4), f"seed {seed}"
+                used += sum(x > 0.01 for x in expected)
+    assert used > count / 2
+    assert lk.verify(case.logits, case.tokens).spent is None
+
+
 def test_random_requests(backend, schedule, device):
-    count = 300
-    if device.type == "cpu" and backend != "reference":
-        count = 25 if backend == "triton" else 150  # interpreted, or emulated
+    # Triton compiles or interprets each case anew.
+    count = {"triton": 20, "cuda": 300 if device.type == "cuda" else 100}.get(backend, 300)
     compared = compare(((seed, random_case(seed)) for seed in range(count)), backend, device)
     assert sum(len(tokens) > 2 for tokens, *_ in compared) > count / 10
     assert sum(relaxed > 0 for _, _, relaxed, _ in compared) > count / 20

@@ -107,14 +107,19 @@ class Case:
         return Oracle(self.rule, neighbors=neighbors, **where, **settings)
 
     def expected(self):
-        """The oracle's result for each request, or None where fp32 could rightly differ."""
-        found = []
+        """The oracle's result for each request, or None where fp32 could rightly differ.
+
+        Also sets `spent`, in the shape of `Verdict.spent`.
+        """
+        found, self.spent = [], []
         rows = [float64(x) for x in (self.logits, self.uncond_logits, self.draft_probs)]
         for b, parents in enumerate(self.parents.expand_as(self.tokens).tolist()):
             oracle = self.oracle(b)
             logits, uncond, draft = (None if x is None else x[b] for x in rows)
             tokens, uniforms = self.tokens[b].tolist(), self.uniforms[b].tolist()
             result = oracle.verify(logits, tokens, parents, uniforms, uncond, draft)
+            spent = oracle.spent if result[3] == 0 else []
+            self.spent.append(spent + [0.0] * (len(tokens) - len(spent)))
             found.append(result if oracle.margin > 1e-5 else None)
         return found
 

@@ -19,7 +19,7 @@ class Oracle:
         self.rule, self.value, self.neighbors, self.offset = rule, value, neighbors, offset
         self.cfg_scale, self.temperature = cfg_scale, temperature
         self.top_k, self.top_p, self.token_range = top_k, top_p, token_range
-        self.margin = np.inf
+        self.margin, self.spent = np.inf, []  # BoundedTV's, for each node judged
 
     def note(self, a, b, scale=1.0):
         self.margin = min(self.margin, abs(a - b) / scale)
@@ -76,6 +76,7 @@ class Oracle:
     def sample_node(self, z, q, children, tokens, uniforms):
         """(child, needed pooling, None), or (None, False, fresh token)."""
         r, reach, spent, tried = self.distribution(z), 1.0, 0.0, []
+        accepted = None
         for child in children:
             x, u = tokens[child], uniforms[child]
             if x in tried or (q is not None and q[x] == 0):
@@ -88,16 +89,21 @@ class Oracle:
             if z[x] > -np.inf:
                 members, mass, _ = self.pool(r, x, self.budget(r[x], d[x], spent, reach))
             exact, a = min(1, r[x] / d[x]), min(1, (r[x] + mass) / d[x])
-            self.note(u, a)
-            self.note(u, exact)
-            if u < a:
-                return child, u >= exact, None
+            if accepted is None:
+                self.note(u, a)
+                self.note(u, exact)
+                accepted = (child, u >= exact, None) if u < a else None
             spent, reach = spent + reach * (a - exact), reach * (1 - a)
+            if accepted and (self.rule != "bounded" or reach == 0):
+                break  # BoundedTV goes on, only to learn what all the siblings spend
             left = r.copy()
             if q is None or self.rule != "bounded":
                 left[members] = 0
             left = np.maximum(left - d, 0)
             r = left / left.sum() if left.sum() > 0 else r
+        self.spent.append(spent)
+        if accepted:
+            return accepted
         running = np.cumsum(r)
         self.note(np.abs(running - uniforms[0]).min(), 0, 0.1)
         past = np.flatnonzero(running > uniforms[0])

@@ -3,14 +3,9 @@
 
 #include <cstdint>
 
+#include "constants.h"
+
 namespace lantern {
-
-// lantern_kernels has the same numbers in cuda/arguments.py, rules.py and verdict.py.
-enum Dtype { kFloat32, kBFloat16, kFloat16, kInt32, kInt64 };
-enum RuleKind { kExact, kLantern, kLanternPP, kBoundedTV };
-enum Status { kOk, kBadParameter, kBadTree, kBadToken, kBadLogits };
-
-constexpr int kMaxNodes = 256;
 
 // A tensor of up to three dimensions. Without data it is absent, or `number` for every request.
 struct View {

@@ -1,0 +1,14 @@
+// Numbers that every back end shares with Python.
+#pragma once
+
+namespace lantern {
+
+// lantern_kernels has the same numbers in cuda/arguments.py, rules.py and verdict.py.
+// Only the CPU back end takes the last two dtypes.
+enum Dtype { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kFloat64, kBool };
+enum RuleKind { kExact, kLantern, kLanternPP, kBoundedTV };
+enum Status { kOk, kBadParameter, kBadTree, kBadToken, kBadLogits };
+
+constexpr int kMaxNodes = 256;
+
+}  // namespace lantern

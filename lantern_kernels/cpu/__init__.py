@@ -1,10 +1,28 @@
 """Launchers over the compiled CPU extension."""
 
-import torch
+from .extension import why_not
+
+__all__ = ["DEVICES", "OPERATIONS", "why_not"]
 
 DEVICES = ("cpu",)
-OPERATIONS: set[str] = set()
-
-
-def why_not(device: torch.device) -> str | None:
-    return "it was not built"
+OPERATIONS = {
+    "uniforms",
+    # A model's layers.
+    "add_norm",
+    "linear",
+    "rotate_and_store",
+    "swiglu",
+    # Shared noise.
+    "noisy_top_k",
+    "verify_with_noise",
+    # Recall.
+    "grow_tree",
+    "remember",
+    # A decoder's bookkeeping.
+    "commit",
+    "couple",
+    "gather_inputs",
+    "keep_best",
+    "pick_children",
+    "place_nodes",
+}

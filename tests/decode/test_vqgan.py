@@ -1,8 +1,9 @@
 import pytest
 import torch
-from safetensors.torch import load_file
 
+from lantern_decode.io.checkpoints import read_weights
 from lantern_decode.models.vqgan import VQGAN, VQConfig
+from support import upstream
 
 SMALL = VQConfig(codes=24, code_dim=4, widths=(8, 8, 16), latent=8, blocks=1, attention=(1,))
 
@@ -13,12 +14,15 @@ def vq():
     return VQGAN(SMALL).eval()
 
 
-def test_reproduces_llamagen(conformance):
-    folder = conformance / "llamagen-c2i"
-    vq = VQGAN.from_state_dict(torch.load(folder / "vq.pt", weights_only=True)["model"])
-    expected = load_file(folder / "expected.safetensors")
-    pixels = vq.decode(expected["greedy_tokens"])
-    torch.testing.assert_close(pixels, expected["pixels"], atol=1e-4, rtol=0)
+@pytest.mark.parametrize(
+    ("source", "file", "tokens"),
+    [(source, "llamagen-c2i/vq.pt", "greedy_tokens") for source in upstream.SOURCES]
+    + [("small", "chameleon/vqgan.ckpt", "tokens")],
+)
+def test_equals_upstream(source, file, tokens):
+    vq = VQGAN.from_state_dict(read_weights(upstream.checkpoints(source) / file))
+    expected = upstream.read_expected(source, file.split("/")[0])
+    torch.testing.assert_close(vq.decode(expected[tokens]), expected["pixels"], atol=1e-4, rtol=0)
     assert torch.equal(vq.encode(expected["pixels"]), expected["encoded"])
 
 
@@ -29,32 +33,6 @@ def test_sizes_come_from_shapes(vq):
     tokens = torch.randint(24, (2, 2, 3))
     assert torch.equal(loaded.decode(tokens), vq.decode(tokens))
     assert loaded.decode(tokens).shape == (2, 3, 8, 12)
-
-
-def test_taming_names_keep_the_codebook_unnormalised(vq):
-    names = {
-        "encoder.conv_blocks.": "encoder.down.",
-        "decoder.conv_blocks.0.": "decoder.up.2.",
-        "decoder.conv_blocks.1.": "decoder.up.1.",
-        "decoder.conv_blocks.2.": "decoder.up.0.",
-        ".res.": ".block.",
-        "mid.0.": "mid.block_1.",
-        "mid.1.": "mid.attn_1.",
-        "mid.2.": "mid.block_2.",
-    }
-    state = {"loss.discriminator.main.0.weight": torch.zeros(3)}
-    for key, value in vq.state_dict().items():
-        for ours, theirs in names.items():
-            key = key.replace(ours, theirs)
-        state[key] = value
-    loaded = VQGAN.from_state_dict(state)
-    raw = state["quantize.embedding.weight"]
-    assert torch.equal(loaded.codebook, raw)
-    tokens = torch.randint(24, (2, 2, 2))
-    torch.testing.assert_close(loaded.decode(tokens), vq.render(raw[tokens]))
-    pixels = torch.rand(2, 3, 8, 8)
-    nearest = torch.cdist(loaded.latents(pixels).flatten(1, 2).double(), raw.double()).argmin(-1)
-    assert torch.equal(loaded.encode(pixels), nearest)
 
 
 def test_bad_input_is_named(vq):

@@ -1,0 +1,116 @@
+"""Rotary embedding with both cache writes. Private: lantern_decode's models use it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import checks
+from ..reference import rotation as reference
+from . import library
+from .layers import needs_torch
+
+# Chameleon's layer norm over each head: the queries' gain and bias [H,D], then the keys' [Hkv,D].
+HeadNorms = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+class Rotary(NamedTuple):
+    """At position p, a head's pair of columns j turns by p * rates[j], and grows by `scale`.
+
+    With no `grid`, pair j is columns j and j + D/2, as in transformers. With one it is LlamaGen's:
+    columns 2j and 2j + 1; the first half of the pairs take p // grid for p and the rest p % grid;
+    and a negative position gives zeros.
+    """
+
+    rates: Tensor  # fp32 [D/2]
+    scale: float = 1.0
+    grid: int = 0
+
+
+def _fake(qkv: Tensor, cache: Tensor, *_: Any) -> Tensor:
+    kv_heads, _, width = cache.shape[3:]
+    return qkv.new_empty((qkv.shape[0], qkv.shape[2] // width - 2 * kv_heads, qkv.shape[1], width))
+
+
+_call = library.define(
+    "rotate_and_store(Tensor qkv, Tensor(a!) cache, int layer, Tensor? root, Tensor? depth, Tensor shift, Tensor rates, float scale, int grid, Tensor? a, Tensor? b, Tensor? c, Tensor? d, str backend) -> Tensor",
+    reference.rotate_and_store,
+    _fake,
+    (),
+)
+
+
+class Rotation:
+    """Where a pass's M new tokens stand in each of R rows. Checked once, then used by every layer.
+
+    The tokens are the last M of a tree's N nodes. Node n goes in slot root + n, and has position
+    root + depth[n] + shift. A slot outside the cache is not written.
+
+    Args:
+        shift, root: int64 [R]. No `root` is slot 0.
+        depth: int64 [N] or [R,N]. None is a chain of M nodes.
+    """
+
+    def __init__(
+        self, rotary: Rotary, shift: Tensor, root: Tensor | None = None, depth: Tensor | None = None
+    ) -> None:
+        rates, scale, grid = rotary
+        checks.tensor("rates", rates, (torch.float32,), layout="[D/2]")
+        device, index = rates.device, (torch.int64,)
+        checks.tensor("shift", shift, index, None, device, layout="[R]")
+        self.rows, self.width, self.device = shift.shape[0], 2 * rates.shape[0], device
+        checks.size("rates", "pairs", rates.shape[0], 128)
+        if root is not None:
+            checks.tensor("root", root, index, (self.rows,), device)
+        if depth is not None:
+            shape = (self.rows, depth.shape[-1])
+            checks.tensor("depth", depth, index, shape if depth.ndim > 1 else shape[1:], device)
+        self.nodes = None if depth is None else depth.shape[-1]
+        self.places = (
+            root,
+            depth,
+            shift,
+            rates,
+            float(scale),
+            checks.integer("grid", grid, 0, 2**30),
+        )
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        layer: int,
+        norms: HeadNorms | None = None,
+        backend: str = "auto",
+    ) -> Tensor:
+        """Rotates queries and keys, writes keys and values, and returns the queries [R,H,M,D].
+
+        Args:
+            qkv: [R,M,(H+2*Hkv)*D], a token's queries, keys and values.
+            cache: [layers,2,R,Hkv,S,D], of which `layer` is written.
+            norms: applied before the rotation.
+        """
+        rows, count, columns = qkv.shape
+        layers, two, cache_rows, kv_heads, _, width = cache.shape
+        heads = columns // self.width - 2 * kv_heads
+        if (
+            (rows, cache_rows, two, width) != (self.rows, self.rows, 2, self.width)
+            or columns % width
+            or heads < 1
+            or not 0 <= layer < layers
+            or (self.nodes is not None and count > self.nodes)
+            or qkv.device != self.device
+        ):
+            raise ValueError(
+                f"qkv {list(qkv.shape)} on {qkv.device} and layer {layer} of cache "
+                f"{list(cache.shape)} do not fit {self.rows} rows of {self.nodes or count} nodes "
+                f"with heads of {self.width} on {self.device}"
+            )
+        if norms and [x.shape for x in norms] != [(heads, width)] * 2 + [(kv_heads, width)] * 2:
+            raise ValueError(
+                f"norms must be two of {[heads, width]} and two of {[kv_heads, width]}"
+            )
+        gains = norms or (None, None, None, None)
+        if needs_torch(backend, qkv, cache, *gains):
+            return reference.rotate_and_store(qkv, cache, layer, *self.places, *gains)
+        return _call(qkv, cache, layer, *self.places, *gains, backend)

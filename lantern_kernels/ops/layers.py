@@ -10,21 +10,9 @@ from .. import checks
 from ..reference import layers as reference
 from . import library
 
-_linear = library.define(
-    "linear(Tensor x, Tensor weight, Tensor? bias, str backend) -> Tensor",
-    reference.linear,
-    reference.linear,
-    (),
-)
-_add_norm = library.define(
-    "add_norm(Tensor x, Tensor? change, Tensor weight, float eps, str backend) -> Tensor[]",
-    reference.add_norm,
-    reference.add_norm,
-    (),
-)
-_swiglu = library.define(
-    "swiglu(Tensor x, str backend) -> Tensor", reference.swiglu, reference.swiglu, ()
-)
+_linear = library.define(reference.linear, reference.linear)
+_add_norm = library.define(reference.add_norm, reference.add_norm)
+_swiglu = library.define(reference.swiglu, reference.swiglu)
 
 
 def needs_torch(backend: str, x: Tensor, *others: Tensor | None) -> bool:

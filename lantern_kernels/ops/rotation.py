@@ -1,17 +1,20 @@
 """Rotary embedding with both cache writes. Private: lantern_decode's models use it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import checks
 from ..reference import rotation as reference
+from ..reference.rotation import HeadNorms, Positions
 from . import library
 from .layers import needs_torch
 
-# Chameleon's layer norm over each head: the queries' gain and bias [H,D], then the keys' [Hkv,D].
-HeadNorms = tuple[Tensor, Tensor, Tensor, Tensor]
+__all__ = ["HeadNorms", "Rotary", "Rotation"]
+
+_NO_NORMS = HeadNorms()
+_call = library.define(reference.rotate_and_store, reference.empty_queries, mutates=("cache",))
 
 
 class Rotary(NamedTuple):
@@ -25,19 +28,6 @@ class Rotary(NamedTuple):
     rates: Tensor  # fp32 [D/2]
     scale: float = 1.0
     grid: int = 0
-
-
-def _fake(qkv: Tensor, cache: Tensor, *_: Any) -> Tensor:
-    kv_heads, _, width = cache.shape[3:]
-    return qkv.new_empty((qkv.shape[0], qkv.shape[2] // width - 2 * kv_heads, qkv.shape[1], width))
-
-
-_call = library.define(
-    "rotate_and_store(Tensor qkv, Tensor(a!) cache, int layer, Tensor? root, Tensor? depth, Tensor shift, Tensor rates, float scale, int grid, Tensor? a, Tensor? b, Tensor? c, Tensor? d, str backend) -> Tensor",
-    reference.rotate_and_store,
-    _fake,
-    (),
-)
 
 
 class Rotation:
@@ -66,14 +56,8 @@ class Rotation:
             shape = (self.rows, depth.shape[-1])
             checks.tensor("depth", depth, index, shape if depth.ndim > 1 else shape[1:], device)
         self.nodes = None if depth is None else depth.shape[-1]
-        self.places = (
-            root,
-            depth,
-            shift,
-            rates,
-            float(scale),
-            checks.integer("grid", grid, 0, 2**30),
-        )
+        grid = checks.integer("grid", grid, 0, 2**30)
+        self.positions = Positions(root, depth, shift, rates, float(scale), grid)
 
     def rotate_and_store(
         self,
@@ -106,11 +90,13 @@ class Rotation:
                 f"{list(cache.shape)} do not fit {self.rows} rows of {self.nodes or count} nodes "
                 f"with heads of {self.width} on {self.device}"
             )
-        if norms and [x.shape for x in norms] != [(heads, width)] * 2 + [(kv_heads, width)] * 2:
-            raise ValueError(
-                f"norms must be two of {[heads, width]} and two of {[kv_heads, width]}"
-            )
-        gains = norms or (None, None, None, None)
-        if needs_torch(backend, qkv, cache, *gains):
-            return reference.rotate_and_store(qkv, cache, layer, *self.places, *gains)
-        return _call(qkv, cache, layer, *self.places, *gains, backend)
+        if norms is None:
+            norms, plain = _NO_NORMS, needs_torch(backend, qkv, cache)
+        else:
+            shapes = [(heads, width)] * 2 + [(kv_heads, width)] * 2
+            if [getattr(x, "shape", None) for x in norms] != shapes:
+                raise ValueError(f"norms must have the shapes {shapes}")
+            plain = needs_torch(backend, qkv, cache, *norms)
+        if plain:
+            return reference.rotate_and_store(qkv, cache, layer, self.positions, norms)
+        return _call(qkv, cache, layer, self.positions, norms, backend)

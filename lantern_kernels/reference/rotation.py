@@ -1,10 +1,37 @@
 """Rotary embedding, and the cache writes as one indexed store."""
 
+from typing import Any, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 HEAD_NORM_EPS = 1e-5
+
+
+class Positions(NamedTuple):
+    """The fields of ops/rotation.py's `Rotation` and `Rotary`."""
+
+    root: Tensor | None
+    depth: Tensor | None
+    shift: Tensor
+    rates: Tensor
+    scale: float
+    grid: int
+
+
+class HeadNorms(NamedTuple):
+    """Chameleon's layer norm over each head. All four are given, or none."""
+
+    q_weight: Tensor | None = None  # [H,D]
+    q_bias: Tensor | None = None
+    k_weight: Tensor | None = None  # [Hkv,D]
+    k_bias: Tensor | None = None
+
+
+def empty_queries(qkv: Tensor, cache: Tensor, *unused: Any) -> Tensor:
+    (rows, count, columns), (kv_heads, _, width) = qkv.shape, cache.shape[3:]
+    return qkv.new_empty((rows, columns // width - 2 * kv_heads, count, width))
 
 
 def _rotate(x: Tensor, positions: Tensor, rates: Tensor, scale: float, grid: int) -> Tensor:
@@ -42,25 +69,14 @@ def _store(cache: Tensor, layer: int, new: Tensor, first: Tensor) -> None:
 
 
 def rotate_and_store(
-    qkv: Tensor,
-    cache: Tensor,
-    layer: int,
-    root: Tensor | None,
-    depth: Tensor | None,
-    shift: Tensor,
-    rates: Tensor,
-    scale: float,
-    grid: int,
-    q_weight: Tensor | None,
-    q_bias: Tensor | None,
-    k_weight: Tensor | None,
-    k_bias: Tensor | None,
+    qkv: Tensor, cache: Tensor, layer: int, positions: Positions, norms: HeadNorms
 ) -> Tensor:
+    root, depth, shift, rates, scale, grid = positions
     count, (kv_heads, slots, width) = qkv.shape[1], cache.shape[3:]
     qk, v = qkv.unflatten(-1, (-1, width)).split([qkv.shape[2] // width - kv_heads, kv_heads], 2)
     qk = qk.to(torch.promote_types(qk.dtype, torch.float32))
-    if q_weight is not None:
-        assert q_bias is not None and k_weight is not None and k_bias is not None
+    if norms.q_weight is not None:
+        q_weight, q_bias, k_weight, k_bias = (x for x in norms if x is not None)
         qk = F.layer_norm(qk, (width,), eps=HEAD_NORM_EPS)
         qk = qk * torch.cat([q_weight, k_weight]) + torch.cat([q_bias, k_bias])
     root = (torch.zeros_like(shift) if root is None else root)[:, None]

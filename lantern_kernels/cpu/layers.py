@@ -1,0 +1,29 @@
+"""Launches csrc/cpu/linear.cpp and csrc/cpu/layers.cpp."""
+
+import torch
+from torch import Tensor
+
+from .extension import native
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = x.new_empty((*x.shape[:-1], weight.shape[0]))
+    weight = weight if weight.stride(1) == 1 else weight.contiguous()
+    native.linear(x=x.contiguous(), weight=weight, bias=bias, out=out)
+    return out
+
+
+def add_norm(x: Tensor, change: Tensor | None, weight: Tensor, eps: float) -> list[Tensor]:
+    x, weight, total = x.contiguous(), weight.contiguous(), None
+    normed = torch.empty_like(x)
+    if change is not None:
+        change, total = change.contiguous(), torch.empty_like(x)
+    native.add_norm(x=x, change=change, weight=weight, eps=eps, normed=normed, total=total)
+    return [normed] if total is None else [normed, total]
+
+
+def swiglu(x: Tensor) -> Tensor:
+    *rows, columns = x.shape
+    out = x.new_empty((*rows, columns // 2))
+    native.swiglu(x=x.contiguous(), out=out)
+    return out

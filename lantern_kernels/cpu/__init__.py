@@ -6,7 +6,12 @@ __all__ = ["DEVICES", "OPERATIONS", "why_not"]
 
 DEVICES = ("cpu",)
 OPERATIONS = {
+    "aggregate",
+    "build_tree",
+    "distribution",
+    "sample",
     "uniforms",
+    "verify",
     # A model's layers.
     "add_norm",
     "linear",

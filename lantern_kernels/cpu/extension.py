@@ -11,7 +11,10 @@ _REINSTALL = "reinstall with `pip install --no-cache-dir --force-reinstall --no-
 
 
 class _Native:
-    """The loaded operations, as attributes. Each takes tensors, numbers and None, by keyword."""
+    """The loaded operations, as attributes.
+
+    Each takes tensors, numbers and None by keyword. A NamedTuple passes its fields by their names.
+    """
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if not vars(self) and not name.startswith("_"):

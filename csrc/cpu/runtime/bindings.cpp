@@ -19,7 +19,7 @@ constexpr int64_t kZeros[8] = {};
 
 // Interned names and torch's objects, which live as long as the process.
 struct {
-  py::handle data_ptr, dtype, shape, stride, is_cpu, dtypes, threads;
+  py::handle data_ptr, dtype, shape, stride, is_cpu, fields, dtypes, threads;
 } known;
 
 py::object owned(PyObject* result) {
@@ -36,6 +36,18 @@ int64_t integer(py::handle object) {
 // One call's arguments, and the numbers that they point to.
 class Frame {
  public:
+  // `names` is a tuple of strings, which must outlive the call.
+  void add(PyObject* names, PyObject* const* values) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(names); ++i) {
+      const char* name = PyUnicode_AsUTF8(PyTuple_GET_ITEM(names, i));
+      if (!name) throw py::error_already_set();
+      add(name, values[i]);
+    }
+  }
+
+  Call call(int threads) const { return {arguments_, count_, threads}; }
+
+ private:
   void add(const char* name, py::handle object) {
     if (count_ == kMaxArguments) throw py::type_error("too many arguments");
     Strided value{reinterpret_cast<char*>(&numbers_[count_]), kZeros, kZeros, 0, kInt64, true};
@@ -53,9 +65,6 @@ class Frame {
     arguments_[count_++] = {name, value};
   }
 
-  Call call(int threads) const { return {arguments_, count_, threads}; }
-
- private:
   Strided tensor(const char* name, PyObject* object) {
     const auto dtype = owned(PyObject_GetAttr(object, known.dtype.ptr()));
     PyObject* code = PyDict_GetItem(known.dtypes.ptr(), dtype.ptr());
@@ -90,13 +99,14 @@ class Frame {
 PyObject* invoke(PyObject* self, PyObject* const* values, Py_ssize_t positional, PyObject* names) {
   const auto* operation = static_cast<const Operation*>(PyCapsule_GetPointer(self, nullptr));
   try {
-    if (positional || !names) throw py::type_error("arguments must be passed by name");
     Frame frame;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {
-      const char* name = PyUnicode_AsUTF8(PyTuple_GET_ITEM(names, i));
-      if (!name) throw py::error_already_set();
-      frame.add(name, values[i]);
+    for (Py_ssize_t i = 0; i < positional; ++i) {
+      const auto fields = owned(PyObject_GetAttr(values[i], known.fields.ptr()));
+      if (!PyTuple_Check(values[i]) || py::len(fields) != py::len(values[i]))
+        throw py::type_error("only a NamedTuple may be passed by position");
+      frame.add(fields.ptr(), PySequence_Fast_ITEMS(values[i]));
     }
+    if (names) frame.add(names, values + positional);
     const Call call = frame.call(integer(owned(PyObject_CallNoArgs(known.threads.ptr()))));
     py::gil_scoped_release release;
     operation->run(call);
@@ -144,6 +154,7 @@ py::list instruction_sets() {
 PYBIND11_MODULE(_bindings, module) {
   const auto intern = [](const char* name) { return PyUnicode_InternFromString(name); };
   known.data_ptr = intern("data_ptr"), known.dtype = intern("dtype");
+  known.fields = intern("_fields");
   known.shape = intern("shape"), known.stride = intern("stride"), known.is_cpu = intern("is_cpu");
 
   const auto torch = py::module_::import("torch");

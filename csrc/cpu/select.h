@@ -1,0 +1,100 @@
+// Finding where top-k and top-p cut a row, without sorting it. Every array here is a Buffer: it has
+// room for a vector past its end, which may be overwritten.
+#pragma once
+
+#include <cfloat>
+
+#include "runtime/operation.h"
+
+namespace lantern {
+
+// Copies the values that are at least `floor`, in order, and their columns. Without `columns` a
+// value's column is its index. The outputs may be the inputs. Returns how many were copied.
+inline int keep_from(float floor, float* values, const int32_t* columns, int count,
+                     float* kept_values, int32_t* kept_columns) {
+  store(values + count, splat(-kInfinity));
+  const Floats least = splat(std::max(floor, -FLT_MAX));
+  int64_t kept = 0;
+  Ints ids = lane_ids();
+  for (int64_t i = 0; i < count; i += kLanes, ids += kLanes) {
+    const Floats x = load(values + i);
+    const unsigned bits = bits_of(x >= least);
+    compress(kept_columns + kept, columns ? load(columns + i) : ids, bits);
+    compress(kept_values + kept, x, bits);
+    kept += count_bits(bits);
+  }
+  return kept;
+}
+
+// A quickselect over vectors, for up to `capacity` values that are not NaN.
+class Selector {
+ public:
+  explicit Selector(int capacity) : values_(capacity), weights_(capacity) {}
+
+  // The k-th largest value, or the least if there are fewer.
+  float kth(float* values, int count, int k) { return cut<false>(values, nullptr, count, k); }
+
+  // The least value whose betters weigh less than `limit`, which is positive.
+  float within(float* values, const float* weights, int count, double limit) {
+    return cut<true>(values, weights, count, limit);
+  }
+
+  // A floor that somewhat more than k values probably reach, from a sample of them.
+  float guess(const float* values, int count, int k) {
+    if (count < 2048 || k > count / 2) return -kInfinity;
+    constexpr int kRun = 16;
+    const int runs = std::min(count / 8, 1024) / kRun, step = count / runs;
+    for (int run = 0; run < runs; ++run)
+      std::memcpy(values_ + run * kRun, values + run * step, kRun * sizeof(float));
+    const float expected = 1.0f * k * runs * kRun / count;
+    return kth(values_, runs * kRun, expected + 3 * __builtin_sqrtf(expected) + 3);
+  }
+
+ private:
+  template <bool weighted>
+  float cut(float* values, const float* weights, int count, double limit) {
+    float floor = -kInfinity;
+    while (count > 0 && limit > 0) {
+      store(values + count, splat(kNaN));  // on neither side of any pivot
+      const float pivot = choose_pivot(values, count);
+      double above = 0, tied = 0;
+      for (int first = 0; first < count; first += kBlock) {
+        Floats greater = {}, equal = {};
+        for (int i = first, end = std::min(count, first + kBlock); i < end; i += kLanes) {
+          const Floats x = load(values + i), weight = weighted ? load(weights + i) : splat(1);
+          greater += x > pivot ? weight : Floats{};
+          equal += x == pivot ? weight : Floats{};
+        }
+        above += sum_of(greater), tied += sum_of(equal);
+      }
+      const bool rise = above >= limit;
+      if (!rise) floor = pivot, limit -= above + tied;
+      if (limit <= 0) break;
+
+      const Floats side = splat(rise ? 1 : -1), edge = side * pivot;
+      int64_t kept = 0;
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const Floats x = load(values + i);
+        const unsigned bits = bits_of(x * side > edge);
+        if (weighted) compress(weights_ + kept, load(weights + i), bits);
+        compress(values_ + kept, x, bits);
+        kept += count_bits(bits);
+      }
+      values = values_, weights = weights_, count = kept;
+    }
+    return floor;
+  }
+
+  // The median of three. They are scattered, so that no ordinary row is a bad case, and depend on
+  // `count` alone, so that sums round alike whatever was selected before.
+  static float choose_pivot(const float* values, uint32_t count) {
+    const auto at = [&](uint32_t salt) { return values[uint64_t(count * salt) * count >> 32]; };
+    const float a = at(0x9e3779b1), b = at(0x85ebca6b), c = at(0xc2b2ae35);
+    return std::max(std::min(a, b), std::min(std::max(a, b), c));
+  }
+
+  static constexpr int kBlock = 64 * kLanes;  // summed in fp32 before the sum goes to fp64
+  Buffer<float> values_, weights_;
+};
+
+}  // namespace lantern

@@ -1,0 +1,18 @@
+"""Launches csrc/cpu/verify.cpp."""
+
+import torch
+from torch import Tensor
+
+from .. import rules
+from ..arguments import Drafts, Pooling, Target
+from ..verdict import packed_size
+from .extension import native
+
+
+def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
+    tokens, spent = drafts.tokens, None
+    out = tokens.new_empty(packed_size(*tokens.shape), dtype=torch.int64)
+    if pooling.kind == rules.BOUNDED_TV:
+        spent = tokens.new_empty(tokens.shape, dtype=torch.float32)
+    native.verify(target, drafts, pooling, out=out, spent=spent)
+    return [out] if spent is None else [out, spent]

@@ -1,0 +1,192 @@
+"""The best tokens under shared noise, and the walk along a tree that follows them."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from .. import backends
+from ..arguments import Drafts, Target
+from ..ops.noisy import empty_top, empty_verdict
+from . import launch, ticket
+from .node import NONE, UNSOUND
+from .noise import gumbel, noise_key
+from .row import FLT_MAX, INF, guide, read, row_at, setting, softmax, truth, valid_filters
+from .tree import climb, rounds
+from .verify import _read_tree, _write_verdict
+
+
+@triton.jit
+def _best(
+    row: tl.tuple, filters: tl.tuple, key: tl.tuple, first: tensor,
+    K: constexpr, GUIDED: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+) -> tuple:  # fmt: skip
+    """The K best columns and their scores. K is a power of two."""
+    rank = tl.arange(0, K)
+    columns, scores = tl.full((K,), UNSOUND, tl.int32), tl.full((K,), float("nan"), tl.float32)
+    held, low, high, sound = read(row, WIDTH, BLOCK, GUIDED)
+    if sound & valid_filters(filters, GUIDED):
+        floor = softmax(row, held, low, high, filters, WIDTH, GUIDED)[2]
+        sampling = truth(filters[1] > 0)
+        rate = tl.minimum(tl.div_rn(1.0, tl.where(sampling, filters[1], 1.0)), FLT_MAX)
+        scores = tl.full((K,), -INF, tl.float32)
+        # The row is read again in short pieces, since the noise of a long one would spill.
+        PIECE: constexpr = min(BLOCK, 4096)
+        offsets = tl.arange(0, PIECE)
+        for start in range(0, WIDTH, PIECE):
+            z = guide(row, start + offsets, start + offsets < WIDTH, GUIDED)[0]
+            score = tl.where(z >= floor, (z - high) * rate, -INF)
+            if sampling:
+                score += gumbel(key, first + start + offsets)
+            top, at = tl.max(score, 0, return_indices=True)  # the lowest index on a tie
+            while top > tl.min(scores):
+                above = tl.maximum(rank - 1, 0)
+                stays = scores >= top
+                takes = (rank == 0) | (tl.gather(scores, above, 0) >= top)
+                moved = tl.where(takes, start + at, tl.gather(columns, above, 0))
+                columns = tl.where(stays, columns, moved)
+                scores = tl.where(stays, scores, tl.where(takes, top, tl.gather(scores, above, 0)))
+                score = tl.where(offsets == at, -INF, score)
+                top, at = tl.max(score, 0, return_indices=True)
+    return columns, scores
+
+
+@triton.jit
+def _store(top: tl.tuple, k: tensor, first: tensor, columns: tensor, scores: tensor) -> None:
+    """Fills this program's row of `top`, which is (tokens, scores)."""
+    rank = tl.arange(0, columns.shape[0])
+    at = tl.program_id(0).to(tl.int64) * k + rank
+    tl.store(top[0] + at, tl.where(columns < 0, -1, first + columns), rank < k)
+    tl.store(top[1] + at, scores, rank < k)
+
+
+@triton.jit
+def noisy_top_k_kernel(
+    top: tl.tuple, k: tensor, rows: tensor, first: tensor,
+    seeds: tensor, seed_stride: tensor, positions: tensor, position_strides: tl.tuple,
+    cond: tensor, cond_strides: tl.tuple, uncond: tensor, uncond_strides: tl.tuple,
+    scales: tensor, scale_stride: tensor, scale: tensor,
+    temperatures: tensor, temperature_stride: tensor, temperature: tensor,
+    top_ks: tensor, top_k_stride: tensor, top_k: tensor,
+    top_ps: tensor, top_p_stride: tensor, top_p: tensor,
+    K: constexpr, GUIDED: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    request, index = tl.program_id(0).to(tl.int64) // rows, tl.program_id(0).to(tl.int64) % rows
+    filters = (
+        setting(scales, scale_stride, scale, request),
+        setting(temperatures, temperature_stride, temperature, request),
+        setting(top_ks, top_k_stride, top_k, request),
+        setting(top_ps, top_p_stride, top_p, request),
+    )
+    position = tl.load(positions + request * position_strides[0] + index * position_strides[1])
+    columns, scores = tl.full((K,), -1, tl.int32), tl.full((K,), -INF, tl.float32)
+    if position >= 0:
+        row = row_at(cond, cond_strides, uncond, uncond_strides, request, index, first, filters[0])
+        key = noise_key(seeds + request * seed_stride, position.to(tl.int64))
+        columns, scores = _best(row, filters, key, first, K, GUIDED, WIDTH, BLOCK)
+    _store(top, k, first, columns, scores)
+
+
+@triton.jit(do_not_specialize=["batch", "nodes", "max_depth", "max_children"])
+def verify_with_noise_kernel(
+    out: tensor, scratch: tensor, top: tl.tuple, keep: tensor,
+    batch: tensor, nodes: tensor, first: tensor, max_depth: tensor, max_children: tensor,
+    seeds: tensor, seed_stride: tensor, positions: tensor, position_stride: tensor,
+    tokens: tensor, token_strides: tl.tuple, parents: tensor, parent_strides: tl.tuple,
+    cond: tensor, cond_strides: tl.tuple, uncond: tensor, uncond_strides: tl.tuple,
+    scales: tensor, scale_stride: tensor, scale: tensor,
+    temperatures: tensor, temperature_stride: tensor, temperature: tensor,
+    top_ks: tensor, top_k_stride: tensor, top_k: tensor,
+    top_ps: tensor, top_p_stride: tensor, top_p: tensor,
+    ROUNDS: constexpr, K: constexpr, GUIDED: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """With `scratch`, a program a node; otherwise a program a request, which walks its path."""
+    request, own = tl.program_id(0).to(tl.int64), tl.program_id(0) * 0
+    if scratch is not None:
+        request, own = request // nodes, tl.program_id(0) % nodes
+        seen = ticket.peek(scratch + request)
+    filters = (
+        setting(scales, scale_stride, scale, request),
+        setting(temperatures, temperature_stride, temperature, request),
+        setting(top_ks, top_k_stride, top_k, request),
+        setting(top_ps, top_p_stride, top_p, request),
+    )
+    position = tl.load(positions + request * position_stride).to(tl.int64)
+    index = tl.arange(0, 1 << ROUNDS)
+    real, wide = index < nodes, index.to(tl.int64)
+    token = tl.load(tokens + request * token_strides[0] + wide * token_strides[1], real, other=-1)
+    parent = index - 1
+    if parents is not None:
+        parents += request * parent_strides[0]
+        parent = tl.load(parents + wide * parent_strides[1], real, other=-1)
+    valid = valid_filters(filters, GUIDED) & (position >= 0)
+    status, up, column, live = _read_tree(
+        token, parent, valid, nodes, first, max_depth, max_children, WIDTH, ROUNDS
+    )
+    depth = climb(up, (up < index).to(tl.int32), ROUNDS)[1]
+
+    # For each node that is judged: its best column, and the first child that holds it.
+    fresh, heir = tl.zeros_like(index), tl.full(index.shape, NONE, tl.int32)
+    columns, scores = tl.full((K,), -1, tl.int32), tl.full((K,), -INF, tl.float32)
+    node = tl.min(tl.where(live & (index == own) & (status == 0), index, NONE))
+    while node < NONE:
+        row = row_at(cond, cond_strides, uncond, uncond_strides, request, node, first, filters[0])
+        ahead = tl.sum(tl.where(index == node, depth, 0))
+        key = noise_key(seeds + request * seed_stride, position + ahead)
+        columns, scores = _best(row, filters, key, first, K, GUIDED, WIDTH, BLOCK)
+        best = tl.sum(tl.where(tl.arange(0, K) == 0, columns, 0))
+        child = tl.min(tl.where((up == node) & (index > node) & (column == best), index, NONE))
+        fresh, heir = tl.where(index == node, best, fresh), tl.where(index == node, child, heir)
+        node = tl.where(scratch is None, child, NONE)
+    if top is not None:
+        _store(top, keep, first, columns, scores)
+
+    last = own == 0
+    if scratch is not None:
+        results = (scratch + batch + request * nodes).to(tl.pointer_type(tl.int32)) + index
+        tl.store(results, heir, index == own)
+        tl.store(results + nodes, fresh, index == own)
+        last = ticket.is_last(scratch + request, seen, nodes)
+        heir = tl.load(results, last & real, NONE, cache_modifier=".cg")
+        fresh = tl.load(results + nodes, last & real, 0, cache_modifier=".cg")
+    if last:
+        outcome = (tl.gather(heir, up, 0) == index).to(tl.int32)
+        _write_verdict(
+            out, request, batch, nodes, first, status, up, column, outcome, fresh, ROUNDS
+        )
+
+
+def _options(target: Target, k: int) -> dict[str, Any]:
+    sizes = {"K": triton.next_power_of_2(max(k, 1)), **launch.row_shape(target.hi - target.lo)}
+    return sizes | {"GUIDED": target.uncond is not None, "enable_fp_fusion": False}
+
+
+def noisy_top_k(target: Target, seeds: Tensor, positions: Tensor, k: int) -> list[Tensor]:
+    top = empty_top(target, k)
+    with launch.on_device(seeds):
+        noisy_top_k_kernel[(positions.numel(),)](
+            tuple(top), k, positions.shape[1], target.lo, seeds, seeds.stride(0),
+            *launch.strided(positions, 2), *launch.target(target), **_options(target, k),
+        )  # fmt: skip
+    return top
+
+
+def verify_with_noise(
+    target: Target, drafts: Drafts, seeds: Tensor, position: Tensor, keep: int
+) -> list[Tensor]:
+    batch, nodes = drafts.tokens.shape
+    out, *top = empty_verdict(target, keep)
+    programs, scratch = batch, None
+    if keep or backends.block_per_node(batch, nodes, out.device):
+        programs, scratch = batch * nodes, out.new_empty(batch * (nodes + 1))
+    with launch.on_device(out):
+        verify_with_noise_kernel[(programs,)](
+            out, scratch, tuple(top) or None, keep,
+            batch, nodes, target.lo, drafts.max_depth, drafts.max_children,
+            seeds, seeds.stride(0), position, position.stride(0),
+            *launch.strided(drafts.tokens, 2), *launch.strided(drafts.parents, 2),
+            *launch.target(target), ROUNDS=rounds(nodes), **_options(target, keep),
+        )  # fmt: skip
+    return [out, *top]

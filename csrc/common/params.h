@@ -36,8 +36,9 @@ struct VerifyParams {
   View draft_probs;                // [B,N,V]
   int max_depth, max_children;
   int64_t* out;  // tokens [B,N], nodes [B,N], length [B], relaxed [B], status [B]
-  // B * (N + 1) words of any contents for a block per node, or null for a block per request.
+  // B * (2 N + 1) words of any contents for a block per node, or null for a block per request.
   unsigned long long* scratch;
+  float* spent;  // [B,N], or null unless the rule is BoundedTV
 };
 
 struct DistributionParams {

@@ -12,21 +12,21 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t token =
       load_index(address(p.tokens, request, row, blockIdx.x % p.candidates), p.tokens.dtype);
   const float value = setting(p.rule.value, request);
-  float mass = 0, count = 0;
+  float mass = 0;
+  int count = 0;
   if (!valid_budget(p.rule, value)) {
     mass = NAN;
   } else if (token >= 0 && token < p.width) {
     const Line probs(p.probs, request, row, 0, p.width);
-    const Neighbors neighbors(p.rule, static_cast<int>(token));
+    const Neighbors neighbors(p.rule, Neighbors::row_of(p.rule, static_cast<int>(token)));
     mass = probs[static_cast<int>(token)];
     if (neighbors) {
       const Share share = pool(block, p.rule, neighbors, p.width, budget_of(p.rule, value, mass, 1),
                                [&](int column) { return probs[column]; });
-      const float2 sums = block.sum(share.mass, share.count);
-      mass += sums.x, count = sums.y;
+      mass += share.mass(block), count = min(block.max(share.count), p.rule.k);
     }
   }
-  if (thread() == 0) p.mass[blockIdx.x] = mass, p.count[blockIdx.x] = static_cast<int>(count);
+  if (thread() == 0) p.mass[blockIdx.x] = mass, p.count[blockIdx.x] = count;
 }
 
 }  // namespace

@@ -63,21 +63,23 @@ PYBIND11_MODULE(_C, module) {
     return std::string(error ? error : "");
   });
 
-  module.def("verify", [](py::tuple logits, py::tuple rule, py::object tokens, py::object parents,
-                          py::object uniforms, py::object draft_probs, int max_depth,
-                          int max_children, uintptr_t out, uintptr_t scratch, py::tuple place) {
-    const VerifyParams params{logits_of(logits),
-                              rule_of(rule),
-                              view(tokens),
-                              view(parents),
-                              view(uniforms),
-                              view(draft_probs),
-                              max_depth,
-                              max_children,
-                              reinterpret_cast<int64_t*>(out),
-                              reinterpret_cast<unsigned long long*>(scratch)};
-    check("verify", verify(params, place_of(place)));
-  });
+  module.def("verify",
+             [](py::tuple logits, py::tuple rule, py::object tokens, py::object parents,
+                py::object uniforms, py::object draft_probs, int max_depth, int max_children,
+                uintptr_t out, uintptr_t scratch, uintptr_t spent, py::tuple place) {
+               const VerifyParams params{logits_of(logits),
+                                         rule_of(rule),
+                                         view(tokens),
+                                         view(parents),
+                                         view(uniforms),
+                                         view(draft_probs),
+                                         max_depth,
+                                         max_children,
+                                         reinterpret_cast<int64_t*>(out),
+                                         reinterpret_cast<unsigned long long*>(scratch),
+                                         reinterpret_cast<float*>(spent)};
+               check("verify", verify(params, place_of(place)));
+             });
 
   module.def("distribution", [](py::tuple logits, int vocabulary, uintptr_t out, py::tuple place) {
     const DistributionParams params{logits_of(logits), vocabulary, reinterpret_cast<float*>(out)};

@@ -25,7 +25,7 @@ class Neighbors {
     return listed ? address(rule.table, code) : nullptr;
   }
 
-  DEVICE Neighbors(const Rule& rule, int column) : row_(row_of(rule, column)) {
+  DEVICE Neighbors(const Rule& rule, const char* row) : row_(row) {
     first_[0] = entry(rule, 0), first_[1] = entry(rule, 1);
   }
 
@@ -36,11 +36,10 @@ class Neighbors {
     return slot / 2 * 2 * kThreads + 2 * thread() + slot % 2;
   }
 
-  // That entry's column, or -1 if it is not one of the `width`.
-  DEVICE int column(const Rule& rule, int slot, int width) const {
+  // That entry's column, or `width` and above if it is not in the row.
+  DEVICE unsigned column(const Rule& rule, int slot) const {
     const int code = slot == 0 ? first_[0] : slot == 1 ? first_[1] : entry(rule, slot);
-    const unsigned column = unsigned(code) + unsigned(rule.shift);
-    return code >= 0 && column < unsigned(width) ? static_cast<int>(column) : -1;
+    return code < 0 ? UINT_MAX : unsigned(code) + unsigned(rule.shift);
   }
 
  private:
@@ -58,9 +57,14 @@ class Neighbors {
 
 // One thread's part of a pool.
 struct Share {
-  float mass = 0;
-  int count = 0;
+  float through = 0;   // the pool's mass up to its last member
+  int count = 0;       // likewise its size, which may pass the end of the table's row
   unsigned slots = 0;  // a bit for each of its members that has mass
+
+  // The whole pool's mass. Floats from 0 up are in the order of their bits.
+  DEVICE float mass(Block& block) const {
+    return __int_as_float(block.max(__float_as_int(through)));
+  }
 };
 
 // Every call of mass_of(column) is followed by a barrier. `neighbors` must not be empty.
@@ -69,26 +73,28 @@ DEVICE Share pool(Block& block, const Rule& rule, const Neighbors& neighbors, in
                   float budget, Mass mass_of) {
   Share share;
   float earlier = 0;
-  int slot = 0;
-  do {
+  const auto round = [&](int slot) {
     float mass[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int column = neighbors.column(rule, slot + i, width);
-      mass[i] = column < 0 ? 0.0f : mass_of(column);
+      const unsigned column = neighbors.column(rule, slot + i);
+      mass[i] = column < unsigned(width) ? mass_of(column) : 0.0f;
     }
-    const Scan<float> scan = block.scan(mass[0] + mass[1]);
+    const Scan scan = block.scan(mass[0] + mass[1]);
     float running = earlier + scan.before;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       running += mass[i];
-      if (running <= budget && Neighbors::rank(slot + i) < rule.k) {
-        share.mass += mass[i], ++share.count;
+      if (running <= budget) {
+        share.through = running, share.count = Neighbors::rank(slot + i) + 1;
         share.slots |= unsigned(mass[i] > 0) << (slot + i);
       }
     }
-    earlier += scan.total, slot += 2;
-  } while (slot * kThreads < rule.k && earlier <= budget);
+    return (slot + 2) * kThreads < rule.k && (earlier += scan.total) <= budget;
+  };
+  if (round(0)) {  // apart from the others, since its entries are in registers
+    for (int slot = 2; round(slot);) slot += 2;
+  }
   return share;
 }
 

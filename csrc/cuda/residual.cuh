@@ -1,53 +1,42 @@
 // What is left of a node's distribution after some children were rejected.
 #pragma once
 
+#include "erasable.cuh"
 #include "softmax.cuh"
 
 namespace lantern {
 
-__host__ DEVICE int mask_words(int width) { return (width + 127) / 128 * 4; }
-
 // Taking the positive part of r - a q and then of r - b q equals taking it once for a + b, except
 // at the rejected tokens, where r ends at 0. So the residual is never stored. It is
 //     removed ? 0 : max(weight - level * q, 0),
-// a bit a token and one number, and its total is carried along instead of renormalising.
-template <class Row>
+// the row and one number, and its total is carried along instead of renormalising.
+// `level` stays 0 unless the children were sampled from q.
+template <class Row, bool kFromQ>
 class Residual {
  public:
   float total = 0, level = 0;
 
-  // `q` is empty when the children were chosen. `removed` must be clear.
-  DEVICE Residual(const Row& row, Weight weight, Line q, unsigned* removed)
-      : row_(row), weight_(weight), q_(q), removed_(removed) {}
+  DEVICE Residual(const Row& row, Weight weight, Line q) : row_(row), weight_(weight), q_(q) {}
 
   // q times 2^64, so that `level` stays finite when only denormal probabilities are left.
   DEVICE float proposal(int column) const { return q_[column] * kLift; }
 
-  DEVICE float original(int column) const { return weight_(row_[column]); }
-
-  DEVICE float operator[](unsigned column) const {
-    if (removed_[column / 32] >> column % 32 & 1) return 0;
-    return level > 0 ? less(original(column), q_[column]) : original(column);
+  DEVICE float operator[](int column) const {
+    const float weight = weight_(row_[column]);
+    return kFromQ && level > 0 ? less(weight, q_[column]) : weight;
   }
-
-  // Returns whether the token was removed already.
-  DEVICE bool remove(unsigned column) {
-    return atomicOr(&removed_[column / 32], 1u << column % 32) >> column % 32 & 1;
-  }
-
-  DEVICE void restore(unsigned column) { atomicAnd(&removed_[column / 32], ~(1u << column % 32)); }
 
   // The sum of `proposal` over tokens that are not removed; NaN if any entry is not a probability.
   DEVICE float sum_proposal(Block& block) const {
     float mine = 0;
-#pragma unroll 2
-    for (int group = thread(); group < groups_of(row_.width); group += kThreads) {
-      const unsigned gone = removed_in(group);
-      spread(group, q_.group(group, 0), [&](int column, float q) {
-        if (!(q >= 0 && q < INFINITY)) mine = NAN;
-        if (!(gone >> column % 4 & 1)) mine += q * kLift;
-      });
-    }
+    const auto add = [&](float z, float q) {
+      if (!(q >= 0 && q < INFINITY)) mine = NAN;
+      if (!is_removed(z)) mine += q * kLift;
+    };
+    row_.each_group([&](int group, float4 z) {
+      const float4 q = q_.group(group, 0);
+      add(z.x, q.x), add(z.y, q.y), add(z.z, q.z), add(z.w, q.w);
+    });
     return block.sum(mine);
   }
 
@@ -56,13 +45,9 @@ class Residual {
     float mine = 0;
     row_.each_group([&](int group, float4 z) {
       float4 r = make_float4(weight_(z.x), weight_(z.y), weight_(z.z), weight_(z.w));
-      if (level > 0) {
+      if (kFromQ && level > 0) {
         const float4 q = q_.group(group, 0);
         r = make_float4(less(r.x, q.x), less(r.y, q.y), less(r.z, q.z), less(r.w, q.w));
-      }
-      if (const unsigned gone = removed_in(group)) {
-        r = make_float4(gone & 1 ? 0 : r.x, gone & 2 ? 0 : r.y, gone & 4 ? 0 : r.z,
-                        gone & 8 ? 0 : r.w);
       }
       mine += (r.x + r.y) + (r.z + r.w);
     });
@@ -82,34 +67,32 @@ class Residual {
   // The lowest column whose cumulative share exceeds `uniform`, else the last with any mass. The
   // last pass's sums tell which warp's span holds it, so only that span is read again.
   DEVICE int draw(Block& block, float uniform) const {
-    const float* sums = block.warp_sums(mine_);
-    const float goal = uniform * total;
-    float running = 0, earlier = 0;
-    int owner = 0;
-#pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
-      if (running <= goal && sums[w] > 0) owner = w, earlier = running;
-      running += sums[w];
-    }
-    const int end = min(4 * (owner + 1) * row_.span, row_.width);
-    float first = INFINITY, last = 0;  // columns, which fp32 holds exactly
+    const float sum = block.warp_sums(mine_)[lane() % kWarps], goal = uniform * total;
+    const float lower = __shfl_up_sync(kAllLanes, running_sum<kWarps>(sum), 1);
+    const float before = lane() > 0 ? lower : 0;
+    const bool reached = lane() < kWarps && before <= goal && sum > 0;
+    const int owner = __reduce_max_sync(kAllLanes, reached ? lane() : 0);
+    float earlier = __shfl_sync(kAllLanes, before, owner);
+
+    // Columns short of the goal are mirrored about the row's end, so one minimum serves both cases.
+    const int end = min(4 * (owner + 1) * row_.span, row_.width), mirror = 2 * row_.width;
+    int best = mirror;
     for (int start = 4 * owner * row_.span; start < end; start += 2 * kThreads) {
       const int column = start + 2 * thread();
       float mass[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) mass[i] = column + i < end ? (*this)[column + i] : 0.0f;
-      const Scan<float> scan = block.scan(mass[0] + mass[1]);
-      running = earlier + scan.before;
+      const Scan scan = block.scan(mass[0] + mass[1]);
+      float running = earlier + scan.before;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         running += mass[i];
-        if (mass[i] > 0) last = column + i;
-        if (mass[i] > 0 && running > goal) first = fminf(first, column + i);
+        if (mass[i] > 0) best = min(best, running > goal ? column + i : mirror - (column + i));
       }
       earlier += scan.total;
     }
-    const float2 most = block.max(-first, last);
-    return static_cast<int>(fminf(-most.x, most.y));
+    best = block.min(best);
+    return min(best, mirror - best);
   }
 
  private:
@@ -119,14 +102,9 @@ class Residual {
     return fmaxf(fmaf(-level, q * kLift, weight), 0);
   }
 
-  DEVICE unsigned removed_in(unsigned group) const {
-    return removed_[group / 8] >> group % 8 * 4 & 15;
-  }
-
   const Row& row_;
   Weight weight_;
   Line q_;
-  unsigned* removed_;
   float counted_ = 0;  // the total at the last pass
   float mine_ = -1;    // this thread's part of it
 };

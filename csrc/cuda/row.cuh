@@ -22,7 +22,7 @@ struct Filters {
   DEVICE bool greedy() const { return temperature == 0; }
 };
 
-__host__ DEVICE int groups_of(int width) { return (width + 3) / 4; }
+__host__ DEVICE int groups_of(unsigned width) { return (width + 3) / 4; }
 
 // Calls visit(column, value) for the four columns of a group.
 template <class Visit>
@@ -53,12 +53,9 @@ class Row {
   // `memory` holds the row, or kWindowBytes.
   DEVICE Row(const Logits& logits, int request, int row, float cfg_scale, float4* memory)
       : width(logits.width),
-        span((groups_of(width) + kThreads - 1) / kThreads * 32),
-        memory_(memory) {
-    guide_.cond = Line(logits.cond, request, row, logits.first, width);
-    if (logits.uncond.data) guide_.uncond = Line(logits.uncond, request, row, logits.first, width);
-    guide_.scale = cfg_scale;
-  }
+        span((groups_of(width) + kThreads - 1u) / kThreads * 32),
+        guide_(logits, request, row, cfg_scale),
+        memory_(memory) {}
 
   // Reads the row, before any other use. Returns whether it is sound, and its unmasked range.
   DEVICE bool read(Block& block, Range& range) const {
@@ -76,9 +73,14 @@ class Row {
   template <class Visit>
   DEVICE void each_group(Visit visit) const {
     if (kHeld) {
+      int group = begin();
 #pragma unroll 1
-      for (int group = begin(), last = end(); group < last; group += 32)
-        visit(group, memory_[group]);
+      for (; group + 32 * (kBatch - 1) < end(); group += 32 * kBatch) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) visit(group + 32 * i, memory_[group + 32 * i]);
+      }
+#pragma unroll 1
+      for (; group < end(); group += 32) visit(group, memory_[group]);
       return;
     }
     each_batch([&](int first, int count) {
@@ -97,7 +99,7 @@ class Row {
     return kHeld ? reinterpret_cast<const float*>(memory_)[column] : guide_.at(column);
   }
 
- private:
+ protected:
   DEVICE int begin() const { return warp() * span + lane(); }
   DEVICE int end() const { return min((warp() + 1) * span, groups_of(width)); }
 
@@ -105,7 +107,7 @@ class Row {
   DEVICE void each_batch(Visit visit) const {
 #pragma unroll 1
     for (int first = begin(), last = end(); first < last; first += 32 * kBatch) {
-      visit(first, min(int(kBatch), (last - first + 31) / 32));
+      visit(first, min(int(kBatch), (last - first + 31) >> 5));
     }
   }
 

@@ -40,25 +40,34 @@ DEVICE float total_weight(Block& block, const Row& row, Weight weight) {
 }
 
 // Unsigned integers in the order of the floats. Adding 0 turns -0 into +0.
-DEVICE unsigned ordered(float z) {
-  const unsigned bits = __float_as_uint(__fadd_rn(z, 0.0f));
-  return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
+DEVICE unsigned ordered(float z) { return flip(__float_as_int(__fadd_rn(z, 0.0f))) ^ 0x80000000u; }
 
 // Two ways to spread a range over the bins, highest first. Even steps in value suit logits and
-// cost three instructions. Everything below the range, masks included, shares the last bin.
+// cost two instructions. What lies far below the range, masks included, shares the last bin.
 struct ByValue {
-  float high, scale;
+  // Floats from 2 to 4 are kStep apart, so rounding to one leaves the nearest bin in its low bits.
+  static constexpr float kStep = 0x1p-22f;
+  float scale, offset;
 
   DEVICE explicit ByValue(Range range)
-      : high(range.high), scale(fminf((kBins - 2) / (range.high - range.low), FLT_MAX)) {}
+      : scale((kBins - 4) * kStep / (range.high - range.low)),
+        offset(fmaf(range.high, scale, 2 + kStep)) {}
+
+  // False if the range is too wide for a float, or too narrow for its distance from 0.
+  DEVICE bool usable() const { return scale >= FLT_MIN && fabsf(offset) < 4; }
 
   DEVICE bool holds(float) const { return true; }
 
-  // Adding 2^23 leaves the nearest integer in the low bits.
   DEVICE unsigned operator()(float z) const {
-    const float sum = fminf(fmaf(high - z, scale, 0x1p23f), 0x1p23f + (kBins - 1));
-    return __float_as_uint(sum) - __float_as_uint(0x1p23f);
+    const float bin = fminf(fmaf(z, -scale, offset), 2 + (kBins - 1) * kStep);
+    return __float_as_uint(bin) - __float_as_uint(2);
+  }
+
+  DEVICE bool in_range(unsigned bin) const { return bin < kBins - 1; }
+
+  // For a bin that is `in_range`.
+  DEVICE bool in_bin(float z, unsigned bin) const {
+    return fmaf(z, -scale, offset) == 2 + bin * kStep;
   }
 };
 
@@ -75,6 +84,8 @@ struct ByBits {
 
   DEVICE bool holds(float z) const { return z >= range.low && z <= range.high; }
   DEVICE unsigned operator()(float z) const { return (top - ordered(z)) >> shift; }
+  DEVICE bool in_range(unsigned) const { return true; }
+  DEVICE bool in_bin(float z, unsigned bin) const { return holds(z) & ((*this)(z) == bin); }
 };
 
 // Finds the lowest z such that the tokens above it count for less than goal(sum of all counts).
@@ -89,10 +100,32 @@ struct Selection {
   unsigned wanted = 0;  // what the tokens still in the range must supply; 0 before the first round
 
   DEVICE float within(Range range) {
-    const float floor = range.low, span = range.high - range.low;
-    if (span > 0 && span < INFINITY) range = narrow(ByValue(range), floor);
+    const float floor = range.low;
+    if (const ByValue bin_of(range); bin_of.usable()) range = narrow(bin_of, floor);
     while (range.low < range.high) range = narrow(ByBits(range), floor);
     return fmaxf(range.low, floor);
+  }
+
+  // Sets `bin` and `above` from each thread's four bins. Returns false if all hold too little.
+  DEVICE bool find_bin(uint4 mine) {
+    const unsigned sum = mine.x + mine.y + mine.z + mine.w;
+    const unsigned warp_sum = __reduce_add_sync(kAllLanes, sum);
+    const unsigned theirs = block.share(warp_sum)[lane() % kWarps];
+    const unsigned total = __reduce_add_sync(kAllLanes, lane() < kWarps ? theirs : 0);
+    if (wanted == 0) wanted = goal(total);
+    if (wanted > total) return false;
+    unsigned above = __reduce_add_sync(kAllLanes, lane() < warp() ? theirs : 0);
+    if (above < wanted && wanted <= above + warp_sum) {
+      above += running_sum(sum) - sum;
+      const unsigned counts[4] = {mine.x, mine.y, mine.z, mine.w};
+#pragma unroll
+      for (int i = 0; i < 4; above += counts[i++]) {
+        if (above < wanted && wanted <= above + counts[i])
+          s.bin = 4 * thread() + i, s.above = above;
+      }
+    }
+    __syncthreads();
+    return true;
   }
 
   // Returns the range of the bin that holds the answer, or the answer as a range of one value.
@@ -108,23 +141,12 @@ struct Selection {
     });
     __syncthreads();
 
-    const uint4 mine = my_bins;
-    const Scan<unsigned> scan = block.scan(mine.x + mine.y + mine.z + mine.w);
-    if (wanted == 0) wanted = goal(scan.total);
-    if (wanted > scan.total) return {floor, floor};
-    const unsigned counts[4] = {mine.x, mine.y, mine.z, mine.w};
-    unsigned above = scan.before;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (above < wanted && wanted <= above + counts[i]) s.bin = 4 * thread() + i, s.above = above;
-      above += counts[i];
-    }
-    __syncthreads();
-
+    if (!find_bin(my_bins)) return {floor, floor};
     const unsigned bin = s.bin;
+    if (!bin_of.in_range(bin)) return {floor, floor};
     wanted -= s.above;
     float low = INFINITY, high = -INFINITY;
-    const auto in_bin = [&](float z) { return bin_of.holds(z) & (bin_of(z) == bin); };
+    const auto in_bin = [&](float z) { return bin_of.in_bin(z, bin); };
     row.each_group([&](int group, float4 four) {
       if (!(in_bin(four.x) | in_bin(four.y) | in_bin(four.z) | in_bin(four.w))) return;
       spread(group, four, [&](int, float z) {

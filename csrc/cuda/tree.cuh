@@ -16,11 +16,14 @@ struct alignas(16) TreeStorage {
   int child_count[kMaxNodes];
   int outcome[kMaxNodes];  // of the node's own test
   int fresh[kMaxNodes];    // the column that would follow it
+  float spent[kMaxNodes];  // of BoundedTV's budget, over all its children
   bool live[kMaxNodes];    // neither padding nor below it
 
   // The children of the node that is being judged, in order. A repeated sibling's draft is -1.
   unsigned child_bits[kMaxNodes / 32];
   int child[kMaxNodes], draft[kMaxNodes];
+  const char* neighbors[kMaxNodes];  // each draft's row of the table, or null
+  bool masked[kMaxNodes];
   float mass[kMaxNodes];  // of each draft, under q if they were sampled and otherwise under p
   unsigned repeats;       // the table named a token twice, so a pool's mass overstates its removal
 };
@@ -58,18 +61,19 @@ DEVICE int read_tree(Block& block, TreeStorage& s, const VerifyParams& p, int re
       if (!inside) status = min(status, int(kBadToken));
     }
   }
-  status = static_cast<int>(-block.max(-status, 0).x);
+  status = block.min(status);
   return status == kBadLogits ? kOk : status;
 }
 
-// Fills `child` and `draft` for a live node. They may be read after the next barrier.
-DEVICE void list_children(TreeStorage& s, int nodes, int node) {
+// Fills `child` and `draft` for a live node. They may be read after the next barrier. Returns
+// where this thread's node stands in them, or -1.
+DEVICE int list_children(TreeStorage& s, int nodes, int node) {
   const int n = thread();
   const bool is_child = n < nodes && s.parent[n] == node;
   const unsigned bits = __ballot_sync(kAllLanes, is_child);
   if (lane() == 0 && n < kMaxNodes) s.child_bits[warp()] = bits;
   __syncthreads();
-  if (!is_child) return;
+  if (!is_child) return -1;
   int rank = 0, draft = s.column[n];
   for (int w = 0; w <= warp(); ++w) {
     unsigned elders = w < warp() ? s.child_bits[w] : bits & ((1u << lane()) - 1);
@@ -78,6 +82,7 @@ DEVICE void list_children(TreeStorage& s, int nodes, int node) {
     }
   }
   s.child[rank] = n, s.draft[rank] = draft;
+  return rank;
 }
 
 // Writes a request's result. With kOk, `outcome` and `fresh` must be known wherever they matter:
@@ -90,23 +95,27 @@ DEVICE void write_verdict(Block& block, const TreeStorage& s, const VerifyParams
   if (status == kOk) {
     int top = n < nodes ? n : -1, depth = 0;
     for (; top > 0 && s.outcome[top] != kRejected; top = s.parent[top]) ++depth;
-    const int merit = top == 0 ? depth * kMaxNodes + (kMaxNodes - 1 - n) : 0;
-    const float2 most = block.max(merit, top == 0 && s.fresh[n] == kUnsound);
-    if (most.y > 0) {
+    const int merit = depth * kMaxNodes + (kMaxNodes - 1 - n);
+    const int best = block.max(top != 0 ? 0 : s.fresh[n] == kUnsound ? INT_MAX : merit);
+    if (best == INT_MAX) {
       status = kBadLogits;
     } else {
-      end = kMaxNodes - 1 - static_cast<int>(most.x) % kMaxNodes;
-      length = static_cast<int>(most.x) / kMaxNodes + 1;
+      end = kMaxNodes - 1 - best % kMaxNodes, length = best / kMaxNodes + 1;
     }
   }
   int64_t* tokens = p.out + int64_t(request) * nodes;
   int64_t* path = tokens + batch * nodes;
-  if (n >= length && n < nodes) tokens[n] = path[n] = -1;
+  float* spent = p.spent ? p.spent + int64_t(request) * nodes : nullptr;
+  if (n >= length && n < nodes) {
+    tokens[n] = path[n] = -1;
+    if (spent) spent[n] = 0;
+  }
   if (n > 0) return;
   int relaxed = 0;
   for (int i = length - 1, node = end, below = -1; i >= 0; --i) {
     tokens[i] = p.logits.first + (below < 0 ? s.fresh[node] : s.column[below]);
     path[i] = node;
+    if (spent) spent[i] = s.spent[node];
     relaxed += s.outcome[node] == kPooled;
     below = node, node = s.parent[node];
   }

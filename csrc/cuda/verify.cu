@@ -13,16 +13,17 @@ DEVICE bool gather(VerifyStorage& storage, const VerifyParams& p, int request, i
                    Ticket& ticket) {
   TreeStorage& s = storage.tree;
   const int n = thread(), nodes = p.logits.rows;
-  int* outcome = reinterpret_cast<int*>(p.scratch + p.logits.batch + int64_t(request) * nodes);
+  int* outcome = reinterpret_cast<int*>(p.scratch + p.logits.batch + 2 * int64_t(request) * nodes);
   int* fresh = outcome + nodes;
+  float* spent = reinterpret_cast<float*>(fresh + nodes);
   if (s.live[node]) {
     if (n < nodes && s.parent[n] == node) outcome[n] = s.outcome[n];
-    if (n == 0) fresh[node] = s.fresh[node];
+    if (n == 0) fresh[node] = s.fresh[node], spent[node] = s.spent[node];
   }
   if (!ticket.take(nodes, storage.last)) return false;
   if (n < nodes && s.live[n]) {
     if (n > 0) s.outcome[n] = __ldcg(outcome + n);
-    s.fresh[n] = __ldcg(fresh + n);
+    s.fresh[n] = __ldcg(fresh + n), s.spent[n] = __ldcg(spent + n);
   }
   __syncthreads();
   return true;
@@ -38,9 +39,14 @@ DEVICE int next_reached(const TreeStorage& s, int nodes, int node) {
   return nodes;
 }
 
+// Two warps that have no part in the tree's bookkeeping ask for a row each.
 DEVICE void prefetch_rows(const Logits& logits, int request, int node) {
-  Line(logits.cond, request, node, logits.first, logits.width).prefetch();
-  if (logits.uncond.data) Line(logits.uncond, request, node, logits.first, logits.width).prefetch();
+  if (warp() < kWarps - 2) return;
+  const View& view = warp() % 2 ? logits.uncond : logits.cond;
+  if (view.data && view.stride[2] == 1) {
+    const int bytes = logits.width * bytes_of(view.dtype);
+    prefetch(address(view, request, node, logits.first), bytes, lane(), 32);
+  }
 }
 
 template <bool kHeld>

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import backends
+from .. import backends, rules
 from ..arguments import Drafts, Pooling, Target
 from ..verdict import packed_size
 from . import arguments, extension
@@ -15,9 +15,11 @@ def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
     batch, nodes = tokens.shape
     device = logits.device
     out = torch.empty(packed_size(batch, nodes), dtype=torch.int64, device=device)
+    bounded = pooling.kind == rules.BOUNDED_TV
+    spent = [tokens.new_empty((batch, nodes), dtype=torch.float32)] if bounded else []
     scratch = None
     if backends.block_per_node(batch, nodes, device):
-        scratch = torch.empty(batch * (nodes + 1), dtype=torch.int64, device=device)
+        scratch = torch.empty(batch * (2 * nodes + 1), dtype=torch.int64, device=device)
     links = view(parents)
     if parents is not None and parents.ndim == 1:
         links = *links[:2], (0, *links[2])
@@ -32,6 +34,7 @@ def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
         drafts.max_children,
         out.data_ptr(),
         0 if scratch is None else scratch.data_ptr(),
+        spent[0].data_ptr() if spent else 0,
         extension.place(logits),
     )
-    return [out]
+    return [out, *spent]

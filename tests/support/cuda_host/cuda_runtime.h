@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <numeric>
 
 #define __host__
 #define __device__
@@ -22,6 +23,7 @@ using std::min;
 
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) int2 { int x, y; };
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 inline float2 make_float2(float x, float y) { return {x, y}; }
@@ -86,6 +88,19 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return result;
 }
 
+template <class Op>
+unsigned reduce_lanes(unsigned value, Op op) {
+  const unsigned* lanes = host::exchange(value);
+  return std::accumulate(lanes + 1, lanes + 32, lanes[0], op);
+}
+inline unsigned __reduce_add_sync(unsigned, unsigned x) { return reduce_lanes(x, std::plus<>()); }
+inline int __reduce_min_sync(unsigned, int x) {
+  return reduce_lanes(x, [](int a, int b) { return min(a, b); });
+}
+inline int __reduce_max_sync(unsigned, int x) {
+  return reduce_lanes(x, [](int a, int b) { return max(a, b); });
+}
+
 template <class T>
 T __ldg(const T* at) {
   if (reinterpret_cast<uintptr_t>(at) % sizeof(T)) host::fail("a misaligned load");
@@ -96,12 +111,15 @@ template <class T> T __ldcg(const T* at) { return __ldg(at); }
 template <class T> T atomicAdd(T* at, T x) { return host::update(at, [=](T v) { return v + x; }); }
 template <class T> T atomicOr(T* at, T x) { return host::update(at, [=](T v) { return v | x; }); }
 template <class T> T atomicAnd(T* at, T x) { return host::update(at, [=](T v) { return v & x; }); }
+template <class T> T atomicExch(T* at, T x) { return host::update(at, [=](T) { return x; }); }
 template <class T>
 T atomicCAS(T* at, T expected, T x) {
   return host::update(at, [=](T v) { return v == expected ? x : v; });
 }
 
 inline float __uint_as_float(unsigned x) { return host::bits<float>(x); }
+inline float __int_as_float(int x) { return host::bits<float>(x); }
+inline int __float_as_int(float x) { return host::bits<int>(x); }
 inline unsigned __float_as_uint(float x) { return host::bits<unsigned>(x); }
 inline unsigned __float2uint_rn(float x) { return static_cast<unsigned>(std::nearbyint(x)); }
 inline float __fadd_rn(float a, float b) { return a + b; }

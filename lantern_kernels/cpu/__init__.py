@@ -8,8 +8,10 @@ DEVICES = ("cpu",)
 OPERATIONS = {
     "aggregate",
     "build_tree",
+    "compact_cache",
     "distribution",
     "sample",
+    "tree_attention",
     "uniforms",
     "verify",
     # A model's layers.

@@ -1,0 +1,271 @@
+// Tree attention with a running softmax, a block of keys at a time. The queries that share a key
+// head are its "rows". Many rows lie across a vector's lanes; with few, a head's columns do.
+#include <cfloat>
+
+#include "product.h"
+#include "slots.h"
+
+namespace lantern {
+namespace {
+
+constexpr int kKeys = 48, kRows = 64, kFewRows = kLanes / 2, kTile = 2 * kLanes;
+constexpr int kMaxWidth = 256;
+
+struct TreeAttention : Named {
+  Tensor q = get("q");                                  // [B,H,M,D]
+  Tensor k = get("k"), v = get("v");                    // [B,Hkv,S,D], or [pages,Hkv,size,D]
+  Tensor ancestors = get("ancestors");                  // [B,N,words]
+  Tensor prefix = get("prefix"), start = get("start");  // [B]
+  Tensor pages = get("pages");                          // [B,pages a request] or None
+  Tensor out = get("out");                              // [B,M,H,D]
+  float scale = real("scale");
+  int width = q.size(3), nodes = ancestors.size(1), queries = q.size(2);
+  int64_t group = q.size(1) / k.size(1);
+};
+
+// One head of one request's keys or values.
+class Head {
+ public:
+  Head(const Tensor& cache, const Tensor& pages, int64_t request, int64_t head)
+      : slots(cache, pages, request), first_(cache[0][head][0]) {}
+
+  Tensor operator[](int64_t slot) const {
+    Tensor row = first_;
+    row.data += slots.offset(slot);
+    return row;
+  }
+
+  // Converts `count` slots to rows of fp32, `step` apart.
+  void stage(int64_t slot, int count, float* to, int step) const {
+    for (int i = 0; i < count; ++i) (*this)[slot + i].read(to + i * step, first_.size(0));
+  }
+
+  const Slots slots;
+
+ private:
+  Tensor first_;
+};
+
+// Up to kRows rows of one key head, in the order of their nodes.
+struct Task {
+  const TreeAttention& a;
+  int64_t request, head, first;
+  int rows;
+  Head keys{a.k, a.pages, request, head}, values{a.v, a.pages, request, head};
+  int64_t root = a.prefix.integer(request), start = std::max<int64_t>(a.start.integer(request), 0);
+
+  int query(int row) const { return (first + row) / a.group; }
+  int node(int row) const { return a.nodes - a.queries + query(row); }
+  int64_t query_head(int row) const { return head * a.group + (first + row) % a.group; }
+  int64_t end(int row) const { return root + node(row) + 1; }  // ancestors have lower indices
+  Tensor out(int row) const { return a.out[request][query(row)][query_head(row)]; }
+  int32_t ancestors(int row, int word) const {
+    return *a.ancestors.pointer<int32_t>(request, node(row), word);
+  }
+
+  void read_query(int row, float* to) const {
+    a.q[request][query_head(row)][query(row)].read(to, a.width);
+    for (int d = 0; d < a.width; ++d) to[d] *= a.scale;
+  }
+
+  bool fits() const {
+    return root >= 0 && root <= keys.slots.count() - a.nodes &&
+           keys.slots.mapped(std::min(start, root), root + a.nodes);
+  }
+};
+
+// One thread's scratch.
+class Attender {
+ public:
+  explicit Attender(const TreeAttention& a)
+      : width_(a.width),
+        step_(round_up(width_)),
+        memory_(2 * (kKeys + kRows) * step_),
+        keys_(memory_),
+        values_(keys_ + kKeys * step_),
+        queries_(values_ + kKeys * step_),
+        sums_(queries_ + kRows * step_) {
+    if (step_ != width_) std::fill_n(keys_, 2 * kKeys * step_, 0.0f);
+  }
+
+  void run(const Task& task) {
+    float row[kMaxWidth];
+    if (!task.fits()) {
+      std::fill_n(row, width_, kNaN);
+      for (int r = 0; r < task.rows; ++r) task.out(r).write(row, width_);
+      return;
+    }
+    task.rows <= kFewRows ? attend_few(task) : attend_many(task);
+    // A node before `start` sees itself alone, and no other node may touch its slot.
+    for (int r = 0; r < task.rows && task.end(r) <= task.start; ++r) {
+      task.values[task.end(r) - 1].read(row, width_);
+      task.out(r).write(row, width_);
+    }
+  }
+
+ private:
+  // `queries_` and `sums_` are [rows,step_].
+  void attend_few(const Task& task) {
+    const bool in_place = step_ == width_ && task.a.k.stride(3) == 1 && task.a.v.stride(3) == 1;
+    std::fill_n(queries_, task.rows * step_, 0.0f), std::fill_n(sums_, task.rows * step_, 0.0f);
+    for (int r = 0; r < task.rows; ++r)
+      task.read_query(r, queries_ + r * step_), peaks_[r] = -FLT_MAX, totals_[r] = 0;
+
+    for (int64_t slot = task.start, end = task.end(task.rows - 1); slot < end; slot += kKeys) {
+      const int count = std::min<int64_t>(kKeys, end - slot);
+      const void *keys[kKeys], *values[kKeys];
+      if (!in_place) {
+        task.keys.stage(slot, count, keys_, step_), task.values.stage(slot, count, values_, step_);
+      }
+      for (int i = 0; i < round_up(count, 4); ++i) {
+        const int key = std::min(i, count - 1);
+        keys[i] = in_place ? task.keys[slot + key].address() : (char*)(keys_ + key * step_);
+        values[i] = in_place ? task.values[slot + key].address() : (char*)(values_ + key * step_);
+      }
+      with_float_type(in_place ? task.a.k.dtype : kFloat32, [&](auto type) {
+        for (int r = 0; r < task.rows; ++r)
+          update_row<decltype(type)>(task, r, slot, count, keys, values);
+      });
+    }
+    for (int r = 0; r < task.rows; ++r) {
+      float* sums = sums_ + r * step_;
+      for (int d = 0; d < width_; ++d) sums[d] /= totals_[r];
+      task.out(r).write(sums, width_);
+    }
+  }
+
+  template <class T>
+  void update_row(const Task& task, int r, int64_t slot, int count, const void* const* keys,
+                  const void* const* values) {
+    const float* query = queries_ + r * step_;
+    const int step = step_;
+    for (int i = 0; i < count; i += 4) {
+      Floats dots[4] = {};
+      for (int d = 0; d < step; d += kLanes)
+        for (int j = 0; j < 4; ++j)
+          dots[j] = fma(load(query + d), load(static_cast<const T*>(keys[i + j]) + d), dots[j]);
+      for (int j = 0; j < 4; ++j) scores_[i + j] = sum_of(dots[j]);
+    }
+    store(scores_ + count, splat(-kInfinity));
+    for (int64_t node = std::max<int64_t>(slot - task.root, 0); node < slot + count - task.root;
+         ++node)
+      if (!(task.ancestors(r, node / 32) >> node % 32 & 1))
+        scores_[task.root + node - slot] = -kInfinity;
+
+    Floats tops = splat(peaks_[r]), total = {};
+    for (int i = 0; i < count; i += kLanes) tops = max(load(scores_ + i), tops);
+    const float peak = max_of(tops), fade = exp(splat(peaks_[r] - peak))[0];
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats weights = exp(load(scores_ + i) - peak);
+      store(scores_ + i, weights), total += weights;
+    }
+    peaks_[r] = peak, totals_[r] = totals_[r] * fade + sum_of(total);
+
+    int d = 0;
+    for (; d + 8 * kLanes <= step; d += 8 * kLanes) add_values<T, 8>(r, d, fade, values, count);
+    for (; d + 4 * kLanes <= step; d += 4 * kLanes) add_values<T, 4>(r, d, fade, values, count);
+    for (; d < step; d += kLanes) add_values<T, 1>(r, d, fade, values, count);
+  }
+
+  template <class T, int wide>
+  void add_values(int r, int d, float fade, const void* const* values, int count) {
+    float* out = sums_ + r * step_ + d;
+    Floats sums[wide];
+    for (int j = 0; j < wide; ++j) sums[j] = load(out + j * kLanes) * fade;
+    for (int i = 0; i < count; ++i) {
+      const T* value = static_cast<const T*>(values[i]) + d;
+      for (int j = 0; j < wide; ++j)
+        sums[j] = fma(splat(scores_[i]), load(value + j * kLanes), sums[j]);
+    }
+    for (int j = 0; j < wide; ++j) store(out + j * kLanes, sums[j]);
+  }
+
+  // `queries_` and `sums_` are transposed, as a panel [width_,lanes] for each tile of rows. A last
+  // tile that one vector can hold has kLanes lanes, and the others have kTile.
+  void attend_many(const Task& task) {
+    const int rows = task.rows, padded = round_up(rows), width = width_;
+    const auto lanes = [&](int r) { return std::min(kTile, padded - r / kTile * kTile); };
+    const auto origin = [&](int r) { return r / kTile * kTile * width + r % kTile; };
+    float row[kMaxWidth];
+    for (int r = 0; r < padded; ++r) {
+      if (r < rows) task.read_query(r, row);
+      float* column = queries_ + origin(r);
+      for (int d = 0, step = lanes(r); d < width; ++d) column[d * step] = row[d];
+      for (int word = 0; word * 32 < task.a.nodes; ++word)
+        ancestors_[word][r] = task.ancestors(std::min(r, rows - 1), word);
+      peaks_[r] = -FLT_MAX, totals_[r] = 0;
+    }
+    std::fill_n(sums_, padded * width, 0.0f);
+
+    for (int64_t slot = task.start, end = task.end(rows - 1); slot < end; slot += kKeys) {
+      const int count = std::min<int64_t>(kKeys, end - slot);
+      task.keys.stage(slot, count, keys_, step_), task.values.stage(slot, count, values_, step_);
+      for (int r = 0; r < rows; r += kTile) {
+        const int seen = std::min<int64_t>(count, task.end(std::min(r + kTile, rows) - 1) - slot);
+        if (seen <= 0) continue;
+        if (lanes(r) == kTile) update_tile<2>(r, slot - task.root, seen);
+        if (lanes(r) == kLanes) update_tile<1>(r, slot - task.root, seen);
+      }
+    }
+    for (int r = 0; r < rows; ++r) {
+      const float *column = sums_ + origin(r), share = 1 / totals_[r];
+      for (int d = 0, step = lanes(r); d < width; ++d) row[d] = column[d * step] * share;
+      task.out(r).write(row, width);
+    }
+  }
+
+  // The staged keys are nodes `first_node` on; a negative node is in the prefix.
+  template <int wide>
+  void update_tile(int r, int64_t first_node, int count) {
+    float *const scores = scores_, *const sums = sums_ + r * width_;
+    const auto at = [](int i, int j) { return (i * wide + j) * kLanes; };
+    multiply<wide>({keys_, step_, 1}, queries_ + r * width_, count, width_,
+                   [=](int i, int j, Floats dot) { store(scores + at(i, j), dot); });
+
+    Floats fades[wide];
+    for (int j = 0; j < wide; ++j, r += kLanes) {
+      for (int64_t i = std::max<int64_t>(-first_node, 0); i < count; ++i) {
+        const int node = first_node + i;
+        const Ints hidden = (load(ancestors_[node / 32] + r) >> node % 32 & 1) == 0;
+        store(scores + at(i, j), hidden ? splat(-kInfinity) : load(scores + at(i, j)));
+      }
+      Floats peak = load(peaks_ + r), total = {};
+      for (int i = 0; i < count; ++i) peak = max(load(scores + at(i, j)), peak);
+      for (int i = 0; i < count; ++i) {
+        const Floats weights = exp(load(scores + at(i, j)) - peak);
+        store(scores + at(i, j), weights), total += weights;
+      }
+      fades[j] = exp(load(peaks_ + r) - peak);
+      store(peaks_ + r, peak), store(totals_ + r, fma(load(totals_ + r), fades[j], total));
+    }
+    multiply<wide>({values_, 1, step_}, scores, width_, count, [&](int d, int j, Floats sum) {
+      store(sums + at(d, j), fma(load(sums + at(d, j)), fades[j], sum));
+    });
+  }
+
+  const int width_, step_;
+  Buffer<float> memory_;
+  float *const keys_, *const values_, *const queries_, *const sums_;
+  alignas(64) float scores_[kKeys * kTile], peaks_[kRows], totals_[kRows];
+  alignas(64) int32_t ancestors_[kMaxNodes / 32][kRows];
+};
+
+void tree_attention(const TreeAttention& a) {
+  require(a.width <= kMaxWidth && a.nodes <= kMaxNodes, "the head or the tree is too large");
+  const int64_t heads = a.k.size(1), rows = a.queries * a.group, parts = (rows + kRows - 1) / kRows;
+  const int64_t slots = Slots(a.k, a.pages, 0).count();
+  const int64_t work = slots * a.width * (1 + std::min<int64_t>(rows, kRows)) / 8;
+  parallel_for(a.q.size(0) * heads * parts, work, [&](int64_t begin, int64_t end) {
+    Attender attender(a);
+    for (int64_t at = begin; at < end; ++at) {
+      const int64_t first = at % parts * kRows;
+      const int count = std::min<int64_t>(kRows, rows - first);
+      attender.run({a, at / parts / heads, at / parts % heads, first, count});
+    }
+  });
+}
+
+LANTERN_OPERATION(tree_attention);
+
+}  // namespace
+}  // namespace lantern

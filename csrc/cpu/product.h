@@ -1,0 +1,57 @@
+// A small matrix product whose right side is a panel: `wide` vectors a row, and contiguous.
+#pragma once
+
+#include "runtime/vector.h"
+
+namespace lantern {
+
+// Entry (i, k) of a left side is data[i * row_step + k * inner_step].
+struct Matrix {
+  const float* data;
+  int64_t row_step, inner_step;
+};
+
+// `rows` by `wide` sums stay in registers.
+template <int rows, int wide, class Term, class Finish>
+inline void multiply_tile(Matrix left, const float* panel, int inner, int first, const Term& term,
+                          const Finish& finish) {
+  Floats sums[rows][wide] = {};
+  const float* column = left.data + first * left.row_step;
+  for (int k = 0; k < inner; ++k, column += left.inner_step, panel += wide * kLanes) {
+    Floats right[wide];
+#pragma GCC unroll 4
+    for (int j = 0; j < wide; ++j) right[j] = load(panel + j * kLanes);
+#pragma GCC unroll 8
+    for (int i = 0; i < rows; ++i) {
+      const Floats entry = splat(column[i * left.row_step]);
+#pragma GCC unroll 4
+      for (int j = 0; j < wide; ++j) sums[i][j] = term(entry, right[j], sums[i][j]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < rows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < wide; ++j) finish(first + i, j, sums[i][j]);
+  }
+}
+
+// Calls `finish(i, j, sum)` for vector j of each of the product's `rows`. A sum starts at 0, and
+// `term(left entry, panel vector, sum)` adds to it.
+template <int wide, class Term, class Finish>
+inline void multiply(Matrix left, const float* panel, int rows, int inner, const Term& term,
+                     const Finish& finish) {
+  constexpr int kTall = wide == 1 ? 8 : 6;  // 16 registers hold the sums and their operands
+  int i = 0;
+  for (; i + kTall <= rows; i += kTall)
+    multiply_tile<kTall, wide>(left, panel, inner, i, term, finish);
+  if (i + 4 <= rows) multiply_tile<4, wide>(left, panel, inner, i, term, finish), i += 4;
+  for (; i < rows; ++i) multiply_tile<1, wide>(left, panel, inner, i, term, finish);
+}
+
+template <int wide, class Finish>
+inline void multiply(Matrix left, const float* panel, int rows, int inner, const Finish& finish) {
+  const auto term = [](Floats a, Floats b, Floats sum) { return fma(a, b, sum); };
+  multiply<wide>(left, panel, rows, inner, term, finish);
+}
+
+}  // namespace lantern

@@ -1,0 +1,11 @@
+"""Launches csrc/cpu/cache.cpp."""
+
+from torch import Tensor
+
+from .extension import native
+
+
+def compact_cache(
+    cache: Tensor, nodes: Tensor, prefix: int | Tensor, pages: Tensor | None = None
+) -> None:
+    native.compact_cache(cache=cache, nodes=nodes, prefix=prefix, pages=pages)

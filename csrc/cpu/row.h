@@ -41,10 +41,9 @@ struct Target {
 };
 
 // One thread's workspace, for one row after another: `guide`, then `filter`, then `weigh`.
-class Row {
+class Row : public Survivors {
  public:
-  explicit Row(int width)
-      : width(width), z(width), urn(width), kept_values_(width), kept_(width), selector_(width) {}
+  explicit Row(int width) : Survivors(width), z(width), urn(width) {}
 
   // Fills `z` and `peak`, with every column a survivor. False if the row is BAD_LOGITS.
   bool guide(const Target& target, int64_t request, int64_t row, const Filters& filters) {
@@ -54,7 +53,7 @@ class Row {
 
   // The same for one-dimensional tensors. `uncond` may be None.
   bool guide(const Tensor& cond, const Tensor& uncond, int lo, float scale) {
-    values = z, columns = nullptr, count = width;
+    reset(z);
     const float masks[] = {lowest(cond.dtype), lowest(uncond.dtype)};
     if (cond.stride(0) == 1 && (!uncond || (uncond.stride(0) == 1 && uncond.dtype == cond.dtype))) {
       return with_float_type(cond.dtype, [&](auto type) {
@@ -63,8 +62,8 @@ class Row {
       });
     }
     cond.read(z, width, lo);
-    if (uncond) uncond.read(kept_values_, width, lo);
-    return guide(z.data(), uncond ? kept_values_.data() : nullptr, masks, scale);
+    if (uncond) uncond.read(urn.weights(), width, lo);
+    return guide(z.data(), uncond ? urn.weights() : nullptr, masks, scale);
   }
 
   // Narrows the survivors by top-k, and then by top-p.
@@ -72,17 +71,8 @@ class Row {
     if (filters.top_k) keep_top(filters.top_k);
     if (filters.top_p < 1) {
       weigh(filters.temperature);
-      keep(selector_.within(values, urn.weights(), count, filters.top_p * urn.total()));
+      keep_within(urn.weights(), filters.top_p * urn.total());
     }
-  }
-
-  // Keeps the k best survivors, and any that tie with the last of them.
-  void keep_top(int k) {
-    if (!columns) {
-      keep(selector_.guess(z, width, k));
-      if (count < k) values = z, columns = nullptr, count = width, keep(-kInfinity);
-    }
-    if (count > k) keep(selector_.kth(values, count, k));
   }
 
   // Fills `urn` with the survivors' weights, of which the greatest is 1.
@@ -98,26 +88,8 @@ class Row {
       if (const unsigned bits = bits_of(load(z + i) == peak)) return i + __builtin_ctz(bits);
   }
 
-  int column(int survivor) const { return columns ? columns[survivor] : survivor; }
-  Ints columns_from(int survivor) const {
-    return columns ? load(columns + survivor) : lane_ids() + survivor;
-  }
-
-  // A column's index among the survivors, or -1.
-  int survivor(int column) const {
-    if (!columns) return column;
-    const int32_t* found = std::lower_bound(columns, columns + count, column);
-    return found < columns + count && *found == column ? found - columns : -1;
-  }
-
-  const int width;
   Buffer<float> z;  // the guided logits, with -inf at masked columns
   float peak = 0;
-  // The survivors' z, and their columns in ascending order. Until a filter has run, `columns` is
-  // null and the survivors are the whole row, masks included.
-  float* values = nullptr;
-  const int32_t* columns = nullptr;
-  int count = 0;
   Urn urn;
 
  private:
@@ -162,15 +134,6 @@ class Row {
     peak = max_of(max(tail, top));
     return !bits_of(~sound) && peak > -kInfinity;
   }
-
-  void keep(float floor) {
-    count = keep_from(floor, values, columns, count, kept_values_, kept_);
-    values = kept_values_, columns = kept_;
-  }
-
-  Buffer<float> kept_values_;
-  Buffer<int32_t> kept_;
-  Selector selector_;
 };
 
 }  // namespace lantern

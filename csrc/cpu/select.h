@@ -97,4 +97,57 @@ class Selector {
   Buffer<float> values_, weights_;
 };
 
+// The entries of a row that the filters have kept so far. Those at -inf pass no filter.
+class Survivors {
+ public:
+  explicit Survivors(int width)
+      : width(width), kept_values_(width), kept_columns_(width), selector_(width) {}
+
+  void reset(float* row) { values = row, columns = nullptr, count = width; }
+
+  // Keeps the k best, and any that tie with the last of them.
+  void keep_top(int k) {
+    if (!columns) {
+      float* const row = values;
+      keep(selector_.guess(row, width, k));
+      if (count < k) reset(row), keep(-kInfinity);
+    }
+    if (count > k) keep(selector_.kth(values, count, k));
+  }
+
+  // Keeps each one whose betters weigh less than `limit`.
+  void keep_within(const float* weights, double limit) {
+    keep(selector_.within(values, weights, count, limit));
+  }
+
+  int column(int survivor) const { return columns ? columns[survivor] : survivor; }
+  Ints columns_from(int survivor) const {
+    return columns ? load(columns + survivor) : lane_ids() + survivor;
+  }
+
+  // A column's index among the survivors, or -1.
+  int survivor(int column) const {
+    if (!columns) return column;
+    const int32_t* found = std::lower_bound(columns, columns + count, column);
+    return found < columns + count && *found == column ? found - columns : -1;
+  }
+
+  const int width;
+  // In ascending order of column. Until a filter has run, `values` is the whole row and `columns`
+  // is null.
+  float* values = nullptr;
+  const int32_t* columns = nullptr;
+  int count = 0;
+
+ private:
+  void keep(float floor) {
+    count = keep_from(floor, values, columns, count, kept_values_, kept_columns_);
+    values = kept_values_, columns = kept_columns_;
+  }
+
+  Buffer<float> kept_values_;
+  Buffer<int32_t> kept_columns_;
+  Selector selector_;
+};
+
 }  // namespace lantern

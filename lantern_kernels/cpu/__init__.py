@@ -10,6 +10,7 @@ OPERATIONS = {
     "build_tree",
     "compact_cache",
     "distribution",
+    "proximity_table",
     "sample",
     "tree_attention",
     "uniforms",

@@ -1,11 +1,13 @@
 """Launches csrc/cpu/attention.cpp."""
 
+from typing import Any
+
 from torch import Tensor
 
 from .extension import native
 
 
-def tree_attention(
+def _run(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -22,3 +24,10 @@ def tree_attention(
         out=out,
     )  # fmt: skip
     return out
+
+
+def tree_attention(*args: Any) -> Tensor:
+    if len(args) == 9:  # each of prefix and start as a tensor and a number
+        prefix, start = (args[i + 1] if args[i] is None else args[i] for i in (4, 6))
+        args = (*args[:4], prefix, start, args[8])
+    return _run(*args)

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kKeys = 48, kRows = 64, kFewRows = kLanes / 2, kTile = 2 * kLanes;
 constexpr int kMaxWidth = 256;
+constexpr int kRun = 64;  // products in one running sum: longer ones err more than PyTorch's
 
 struct TreeAttention : Named {
   Tensor q = get("q");                                  // [B,H,M,D]
@@ -219,8 +220,13 @@ class Attender {
   void update_tile(int r, int64_t first_node, int count) {
     float *const scores = scores_, *const sums = sums_ + r * width_;
     const auto at = [](int i, int j) { return (i * wide + j) * kLanes; };
-    multiply<wide>({keys_, step_, 1}, queries_ + r * width_, count, width_,
-                   [=](int i, int j, Floats dot) { store(scores + at(i, j), dot); });
+    for (int d = 0; d < width_; d += kRun) {
+      const auto add = [=](int i, int j, Floats dot) {
+        store(scores + at(i, j), d ? load(scores + at(i, j)) + dot : dot);
+      };
+      const float* panel = queries_ + r * width_ + at(d, 0);
+      multiply<wide>({keys_ + d, step_, 1}, panel, count, std::min(kRun, width_ - d), add);
+    }
 
     Floats fades[wide];
     for (int j = 0; j < wide; ++j, r += kLanes) {

@@ -15,19 +15,27 @@ struct Linear : Named {
   Tensor out = get("out");        // [...,N], contiguous
 };
 
-// A tile's sums, one vector of each of its rows and one of weights fill the registers.
-#if defined(LANTERN_AVX512) || defined(LANTERN_NEON)
-constexpr int kRows = 6;
-#else
-constexpr int kRows = 3;
-#endif
-constexpr int kColumns = 4;
+constexpr int kRows = 4;            // a tile, whose sums stay in registers
 constexpr int kStep = 2 * kLanes;   // inputs a turn of the inner loop: one load of bf16 weights
-constexpr int kPanel = 16;          // columns that stay in the cache while all the rows pass
+constexpr int kPanel = 32;          // columns whose weights stay in the cache while the tiles pass
 constexpr int kBlock = 64 * kRows;  // rows a pass over the weights
-constexpr int kLine = 64;
+constexpr int kLine = 64;           // bytes
 
-typedef float Quad __attribute__((vector_size(16)));
+// A tile's columns. It takes eight sums to hide the latency of `fma`, and there are 16 or 32
+// registers.
+#if defined(LANTERN_AVX512) || defined(LANTERN_NEON)
+constexpr int tile_columns(int) { return 4; }
+#else
+constexpr int tile_columns(int rows) { return rows > 2 ? 2 : 4; }
+#endif
+
+// Without this, x86 compilers load a vector again for each product that it is in.
+inline Floats in_register(Floats x) {
+#if defined(LANTERN_AVX2) || defined(LANTERN_AVX512)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
 
 // One of a step's two vectors. bf16 widens most cheaply into its even and its odd elements.
 template <class T>
@@ -40,12 +48,7 @@ inline Floats load_half(const T* step, int half) {
   }
 }
 
-// The end of a row as a whole step, with zeros after it.
-template <class T>
-struct Padded {
-  T values[kStep] = {};
-  void fill(const T* from, int64_t count) { std::memcpy(values, from, count * sizeof(T)); }
-};
+typedef float Quad __attribute__((vector_size(16)));
 
 inline Quad fold(Floats x) {
   Quad parts[kLanes / 4];
@@ -54,92 +57,88 @@ inline Quad fold(Floats x) {
   return parts[0];
 }
 
-// The total of each of four vectors.
-inline Quad totals(const Floats (&sums)[kColumns]) {
-  const Quad a = fold(sums[0]), b = fold(sums[1]), c = fold(sums[2]), d = fold(sums[3]);
+// The totals of four vectors.
+inline void store_totals(float* to, const Floats* x) {
+  const Quad a = fold(x[0]), b = fold(x[1]), c = fold(x[2]), d = fold(x[3]);
   const Quad ab = Quad{a[0], b[0], a[1], b[1]} + Quad{a[2], b[2], a[3], b[3]};
   const Quad cd = Quad{c[0], d[0], c[1], d[1]} + Quad{c[2], d[2], c[3], d[3]};
-  return Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
+  const Quad totals = Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
+  std::memcpy(to, &totals, sizeof totals);
 }
 
-// Fetches the next panel evenly during this one, so that memory and arithmetic overlap.
-struct Prefetch {
-  uintptr_t address;
-  int64_t pace;  // bytes a call
-  void next() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-    address += pace;
-  }
-};
-
-template <class T>
-constexpr int kLinesAStep = (kColumns * kStep * sizeof(T) + kLine - 1) / kLine;
-
-// `x` is [2,rows] vectors.
-template <int rows, class T>
-[[gnu::always_inline]] inline void add_step(Floats (&sums)[rows][kColumns], const Floats* x,
-                                            const T* const (&weights)[kColumns], int64_t k) {
-#pragma GCC unroll 2
-  for (int half = 0; half < 2; ++half) {
-#pragma GCC unroll 4
-    for (int c = 0; c < kColumns; ++c) {
-      const Floats w = load_half(weights[c] + k, half);
-#pragma GCC unroll 6
-      for (int r = 0; r < rows; ++r) sums[r][c] = fma(x[half * rows + r], w, sums[r][c]);
-    }
-    asm("" ::: "memory");  // load the weights again: there is no register to keep them in
-  }
-}
-
+// The weights of up to kPanel columns, a whole number of steps wide.
 template <class T>
 struct Panel {
   const T* weights;
-  int64_t stride, columns, width;
-  Prefetch prefetch;
+  int64_t columns, width, stride;
+  int tiles;       // that will pass
+  uintptr_t next;  // the next panel, fetched evenly during this one to overlap the arithmetic
 
   // `x` is [steps,2,rows] vectors, and `out` [rows,kPanel].
   template <int rows>
-  void multiply(const Floats* x, float* out) {
-    const int64_t whole = width / kStep * kStep;
-    Prefetch ahead = prefetch;
-    for (int64_t first = 0; first < columns; first += kColumns) {
-      const T* w[kColumns];  // the last column stands in for those past the end
-      for (int c = 0; c < kColumns; ++c) w[c] = weights + std::min(first + c, columns - 1) * stride;
-      Floats sums[rows][kColumns] = {};
+  [[gnu::noinline]] void multiply_tile(const Floats* x, float* out) {
+    constexpr int wide = tile_columns(rows), bytes = wide * kStep * sizeof(T);
+    constexpr int lines = (bytes + kLine - 1) / kLine;
+    const int64_t pace = (bytes / lines + tiles - 1) / tiles, end = width;
+    uintptr_t ahead = next;
+    Floats all[rows * kPanel];
+    for (int first = 0; first < kPanel; first += wide) {
+      const T* w[wide];  // the last column stands in for those past the end
+      for (int c = 0; c < wide; ++c)
+        w[c] = weights + std::min<int64_t>(first + c, columns - 1) * stride;
+      Floats sums[rows * wide];
+#pragma GCC unroll 16
+      for (Floats& sum : sums) sum = Floats{};
       const Floats* inputs = x;
-      for (int64_t k = 0; k < whole; k += kStep, inputs += 2 * rows) {
-        for (int line = 0; line < kLinesAStep<T>; ++line) ahead.next();
-        add_step(sums, inputs, w, k);
+      for (int64_t k = 0; k < end; k += kStep) {
+        for (int line = 0; line < lines; ++line, ahead += pace)
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; ++half) {
+          Floats column[wide];
+#pragma GCC unroll 4
+          for (int c = 0; c < wide; ++c) column[c] = in_register(load_half(w[c] + k, half));
+#pragma GCC unroll 4
+          for (int r = 0; r < rows; ++r) {
+            const Floats row = in_register(*inputs++);
+#pragma GCC unroll 4
+            for (int c = 0; c < wide; ++c)
+              sums[r * wide + c] = fma(row, column[c], sums[r * wide + c]);
+          }
+          asm("" : "+r"(k));  // load bf16 pairs again: there are no registers to keep them in
+        }
       }
-      if (whole < width) {
-        Padded<T> ends[kColumns];
-        for (int c = 0; c < kColumns; ++c) ends[c].fill(w[c] + whole, width - whole);
-        add_step(sums, inputs, {ends[0].values, ends[1].values, ends[2].values, ends[3].values}, 0);
-      }
-#pragma GCC unroll 6
-      for (int r = 0; r < rows; ++r) {
-        const Quad four = totals(sums[r]);
-        std::memcpy(out + r * kPanel + first, &four, sizeof four);
-      }
+#pragma GCC unroll 16
+      for (int i = 0; i < rows * wide; ++i) all[i / wide * kPanel + first + i % wide] = sums[i];
     }
-    prefetch = ahead;
+    for (int i = 0; i < rows * kPanel; i += 4) store_totals(out + i, all + i);
+    next = ahead;
   }
 
   template <int most = kRows>
   void multiply(int rows, const Floats* x, float* out) {
-    if (rows == most) return multiply<most>(x, out);
+    if (rows == most) return multiply_tile<most>(x, out);
     if constexpr (most > 1) multiply<most - 1>(rows, x, out);
   }
 };
 
-// Lays out `rows` of x as [steps,2,rows] vectors of fp32, in `load_half`'s order.
+// Copies `rows` of `width`, with zeros up to a whole number of steps.
+template <class T>
+const T* pad(const T* from, int64_t rows, int64_t width, int64_t stride, T* to) {
+  const int64_t padded = round_up(width, kStep);
+  for (int64_t r = 0; r < rows; ++r)
+    std::fill_n(std::copy_n(from + r * stride, width, to + r * padded), padded - width, T{});
+  return to;
+}
+
+// Lays out a tile's `rows` as [steps,2,rows] vectors of fp32, in `load_half`'s order.
 template <class T>
 void interleave(const T* x, int rows, int64_t width, Floats* to) {
   for (int64_t k = 0; k < width; k += kStep, to += 2 * rows) {
     for (int r = 0; r < rows; ++r) {
+      T end[kStep];
       const T* step = x + r * width + k;
-      Padded<T> end;
-      if (k + kStep > width) end.fill(step, width - k), step = end.values;
+      if (k + kStep > width) step = pad(step, 1, width - k, 0, end);
       to[r] = load_half(step, 0), to[rows + r] = load_half(step, 1);
     }
   }
@@ -148,34 +147,32 @@ void interleave(const T* x, int rows, int64_t width, Floats* to) {
 template <class T>
 void multiply_block(const Linear& a, const T* x, int rows, T* out) {
   const int64_t columns = a.weight.size(0), width = a.weight.size(1), stride = a.weight.stride(0);
-  const int64_t vectors = round_up(width, kStep) / kLanes;  // a row
+  const int64_t padded = round_up(width, kStep), vectors = padded / kLanes;
   const int tiles = (rows + kRows - 1) / kRows;
-  int first_row[kBlock / kRows + 1];  // even shares: a tile of one row would wait on its sums
-  for (int tile = 0; tile <= tiles; ++tile) first_row[tile] = rows * tile / tiles;
+  const auto height = [&](int row) { return std::min(kRows, rows - row); };
 
   const Buffer<Floats> inputs(rows * vectors);
-  parallel_for(tiles, kRows * width / 4, [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; ++tile) {
-      const int row = first_row[tile];
-      interleave(x + row * width, first_row[tile + 1] - row, width, inputs + row * vectors);
-    }
+  parallel_for(tiles, width, [&](int64_t begin, int64_t end) {
+    for (int row = begin * kRows; row < end * kRows; row += kRows)
+      interleave(x + row * width, height(row), width, inputs + row * vectors);
   });
 
-  const int64_t fetches = int64_t{tiles} * kLinesAStep<T>;
-  const int64_t pace = (kColumns * kStep * sizeof(T) + fetches - 1) / fetches;
   const int64_t panels = round_up(columns, kPanel) / kPanel;
   parallel_for(panels, kPanel * width * tiles / 4, [&](int64_t begin, int64_t end) {
+    const Buffer<T> copy(padded == width ? 0 : kPanel * padded);
     for (int64_t first = begin * kPanel; first < end * kPanel; first += kPanel) {
       const T* weights = a.weight.pointer<T>(first);
       const int64_t count = std::min<int64_t>(kPanel, columns - first);
       const uintptr_t next = reinterpret_cast<uintptr_t>(weights) + kPanel * stride * sizeof(T);
-      Panel<T> panel{weights, stride, count, width, {next, pace}};
-      float bias[kPanel] = {}, sums[kRows * kPanel] = {};
+      Panel<T> panel{weights, count, padded, stride, tiles, next};
+      if (padded != width)
+        panel.weights = pad(weights, count, width, stride, copy.data()), panel.stride = padded;
+
+      float bias[kPanel] = {}, sums[kRows * kPanel];
       if (a.bias) a.bias.read(bias, count, first);
-      for (int tile = 0; tile < tiles; ++tile) {
-        const int row = first_row[tile], height = first_row[tile + 1] - row;
-        panel.multiply(height, inputs + row * vectors, sums);
-        for (int r = 0; r < height; ++r) {
+      for (int row = 0; row < rows; row += kRows) {
+        panel.multiply(height(row), inputs + row * vectors, sums);
+        for (int r = 0; r < height(row); ++r) {
           T* to = out + (row + r) * columns + first;
           for (int c = 0; c < count; c += kLanes)
             store_some(to + c, load(sums + r * kPanel + c) + load(bias + c), count - c);

@@ -3,6 +3,8 @@
 They run hundreds of times a step, so they check only what keeps a kernel inside its tensors.
 """
 
+import sys
+
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,22 @@ from . import library
 _linear = library.define(reference.linear, reference.linear)
 _add_norm = library.define(reference.add_norm, reference.add_norm)
 _swiglu = library.define(reference.swiglu, reference.swiglu)
+
+_FEW_ROWS = 32
+
+
+def _matrix_dtypes() -> frozenset[torch.dtype]:
+    """The dtypes for which PyTorch may use matrix instructions of this CPU, which ours does not."""
+    has = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    features = {
+        torch.bfloat16: has.get("amx_bf16") or has.get("avx512_bf16") or has.get("bf16"),
+        torch.float16: has.get("amx_fp16"),
+        torch.float32: sys.platform == "darwin",  # through Accelerate
+    }
+    return frozenset(dtype for dtype, found in features.items() if found)
+
+
+_MATRIX_DTYPES = _matrix_dtypes()
 
 
 def needs_torch(backend: str, x: Tensor, *others: Tensor | None) -> bool:
@@ -42,12 +60,18 @@ def needs_torch(backend: str, x: Tensor, *others: Tensor | None) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
-    """`F.linear` for `x` [...,K] and `weight` [N,K]."""
+    """`F.linear` for `x` [...,K] and `weight` [N,K].
+
+    Only a CPU has a kernel. Where it has matrix instructions, `auto` leaves them the products of
+    more than 32 rows, for which arithmetic is the limit.
+    """
     if not x.is_cpu or needs_torch(backend, x, weight, bias):
         return reference.linear(x, weight, bias)
     outputs, inputs = weight.shape
     if x.shape[-1] != inputs or (bias is not None and bias.shape != (outputs,)):
         raise ValueError(f"x {list(x.shape)} or bias does not fit weight {list(weight.shape)}")
+    if x.dtype in _MATRIX_DTYPES and x.numel() > _FEW_ROWS * inputs and backend == "auto":
+        backend = "reference"
     return _linear(x, weight, bias, backend)
 
 

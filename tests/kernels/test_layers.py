@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from lantern_kernels.ops import layers
 from lantern_kernels.ops.layers import add_norm, linear, swiglu
 from lantern_kernels.ops.rotation import HeadNorms, Rotary, Rotation
 
@@ -96,6 +97,15 @@ def test_a_products_row_depends_on_no_other_row_and_no_thread(dtype):
             assert torch.equal(linear(x[:rows], weight, None, "cpu")[:-1], alone[: rows - 1])
     finally:
         torch.set_num_threads(threads)
+
+
+def test_many_rows_are_left_to_a_cpus_matrix_instructions(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True}, raising=False)
+    monkeypatch.setattr(layers, "_MATRIX_DTYPES", layers._matrix_dtypes())
+    monkeypatch.setattr(layers, "_linear", lambda *args: args[-1])
+    x = torch.ones(33, 4, dtype=torch.bfloat16)
+    found = linear(x, x), linear(x[1:], x), linear(x.half(), x.half()), linear(x, x, None, "cpu")
+    assert found == ("reference", "auto", "auto", "cpu")
 
 
 def turned(head, position, rotary, weight=None, bias=None):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .io.checkpoints import first_line
+from .io.hub import one_line
 
 
 def need(module: str, extra: str) -> Any:
@@ -27,7 +27,7 @@ def pretrained(what: str) -> Iterator[Any]:
     try:
         yield transformers
     except Exception as error:  # its loaders raise many kinds
-        raise ValueError(f"cannot load {what}: {first_line(error)}") from error
+        raise ValueError(f"cannot load {what}: {one_line(error)}") from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:

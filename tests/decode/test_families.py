@@ -1,6 +1,7 @@
 """Anole, Lumina-mGPT, Janus-Pro and Emu3, against transformers' own generation."""
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import lantern_decode as ld
 import lantern_kernels as lk
 from lantern_decode.drafters import NAMES
+from lantern_decode.models.assumptions import AssumedSetting
 from lantern_decode.models.base import causal
 from lantern_decode.models.eagle import save_drafter
 from support import families
@@ -151,6 +153,47 @@ def test_damaged_folders(family, tmp_path):
     (folder / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(ValueError, match="cannot load"):
         ld.load_model(folder, **family.options)
+
+
+def test_a_fine_tune_with_compiled_layers_and_no_tokenizer(family, tmp_path):
+    folder = shutil.copytree(
+        family.folder, tmp_path / family.name, ignore=shutil.ignore_patterns("token*", "model*")
+    )
+    weights = load_file(family.folder / "model.safetensors")
+    weights = {re.sub(r"(layers\.\d+\.)", r"\1_orig_mod.", k): v for k, v in weights.items()}
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(ValueError, match="no tokenizer files .tokenizer.json.* --tokenizer$"):
+        ld.load_model(folder, **family.options)
+    model = ld.load_model(folder, tokenizer=family.folder, dtype=torch.float32, **family.options)
+    torch.testing.assert_close(model.state_dict(), family.ours.state_dict(), atol=0, rtol=0)
+    assert model.prompt_ids(PROMPTS[0]) == family.ours.prompt_ids(PROMPTS[0])
+
+
+@pytest.mark.parametrize("family", ["janus", "emu3"], indirect=True)
+def test_a_pixel_decoder_with_nan_is_refused(family, tmp_path):
+    folder = shutil.copytree(family.folder, tmp_path / family.name)
+    weights = load_file(family.folder / "model.safetensors")
+    key = next(key for key in weights if key.endswith("decoder.conv_out.bias"))
+    save_file(weights | {key: weights[key] * torch.nan}, folder / "model.safetensors")
+    with pytest.raises(ValueError, match="decoder.conv_out.bias holds NaN"):
+        ld.load_model(folder, **family.options)
+
+
+@pytest.mark.parametrize("family", ["lumina"], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "kind", "grid", "told"),
+    [
+        ("models--Alpha-VLLM--Lumina-mGPT-7B-512/snapshots/c768d", "Lumina", 32, None),
+        ("lumina_1024_tuned/checkpoint-512", "Lumina", 64, "assumed 64, from the 1024.*--grid"),
+        ("my-lumina", "Lumina", 48, "assumed 48.*--grid"),
+        ("tuned", "Anole", 32, "assumed Anole.*--family"),
+    ],
+)
+def test_what_a_chameleons_name_tells(name, kind, grid, told, family, tmp_path, recwarn):
+    model = ld.load_model(shutil.copytree(family.folder, tmp_path / name))
+    assert (type(model).__name__, model.grid) == (kind, grid)
+    said = "".join(str(w.message) for w in recwarn if w.category is AssumedSetting)
+    assert re.search(told or "^$", said)
 
 
 @pytest.mark.parametrize("family", ["lumina"], indirect=True)

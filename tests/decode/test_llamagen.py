@@ -26,8 +26,9 @@ def source(request):
 
 @pytest.fixture(scope="module")
 def c2i(source):
-    folder, grid = upstream.checkpoints(source) / "llamagen-c2i", 16 if source == "full" else 6
-    model = ld.load_model(folder / "gpt.pt", vq=folder / "vq.pt", grid=grid, dtype=torch.float32)
+    folder = upstream.checkpoints(source) / "llamagen-c2i"
+    sizes = {"grid": 16, "heads": 3} if source == "full" else {"grid": 6, "heads": 2}
+    model = ld.load_model(folder / "gpt.pt", vq=folder / "vq.pt", dtype=torch.float32, **sizes)
     expected = upstream.read_expected(source, "llamagen-c2i", model.device)
     return model, ld.load_drafter(folder / "drafter", model), expected
 

@@ -1,16 +1,20 @@
 import argparse
 import json
 import pathlib
+import re
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import lantern_decode as ld
-from lantern_decode.io.checkpoints import locate
+from lantern_decode.io.checkpoints import read_weights
+from lantern_decode.models.assumptions import AssumedSetting
 from lantern_decode.models.eagle import save_drafter
+from support import upstream
 from support.models import drafter_for, llamagen, save, small_vq
+
+pytestmark = pytest.mark.filterwarnings("error::lantern_decode.models.assumptions.AssumedSetting")
 
 SIZES = {"grid": 4, "heads": 2, "device": "cpu"}
 
@@ -25,7 +29,7 @@ def same(a, b):
     torch.testing.assert_close(a.state_dict(), b.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("wrapper", ["model", "module", "state_dict", None])
+@pytest.mark.parametrize("wrapper", ["model", "module", "state_dict", "ema", None])
 def test_every_wrapper(wrapper, folder):
     state = torch.load(folder / "gpt.pt")["model"]
     torch.save(
@@ -34,14 +38,100 @@ def test_every_wrapper(wrapper, folder):
     same(ld.load_model(folder / "x.pt", vq=folder / "vq.pt", **SIZES), llamagen())
 
 
-def test_shards_and_the_grid_in_a_name(folder):
+def test_shards(folder):
     state = torch.load(folder / "gpt.pt")["model"]
     shard = {key: f"part{i % 2}.safetensors" for i, key in enumerate(state)}
     for name in set(shard.values()):
         save_file({key: state[key] for key in state if shard[key] == name}, folder / name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard}))
     same(ld.load_model(folder, vq=folder / "vq.pt", **SIZES), llamagen())
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("^", "module._orig_mod."),
+        ("^", "model.gpt."),
+        (r"(layers\.\d+\.)", r"\1_orig_mod."),
+        (r"(layers\.\d+\.)", r"\1_fsdp_wrapped_module._checkpoint_wrapped_module."),
+    ],
+)
+def test_a_trainers_wrappers_in_key_names(old, new, folder):
+    state = torch.load(folder / "gpt.pt")["model"]
+    torch.save({re.sub(old, new, key): state[key] for key in state}, folder / "x.pt")
+    same(ld.load_model(folder / "x.pt", vq=folder / "vq.pt", **SIZES), llamagen())
+
+
+@pytest.mark.parametrize("file", ["gpt.pt", "hf/model.safetensors"])
+def test_errors_use_the_files_key_names(file, tmp_path):
+    state = read_weights(upstream.checkpoints("small") / "llamagen-t2i" / file)
+    for key in [key for key in state if "layers.1" not in key]:
+        save_file({name: state[name] for name in state if name != key}, tmp_path / "x.safetensors")
+        with pytest.raises(ValueError, match=f"(its|no) {key}"):
+            ld.load_model(tmp_path / "x.safetensors", **SIZES)
+
+
+@pytest.mark.parametrize(
+    ("saved", "grid"),
+    [
+        ({"args": argparse.Namespace(image_size=384, downsample_size=16)}, 24),
+        ({"args": argparse.Namespace(image_size=256, downsample_size=8, out=pathlib.Path())}, 32),
+        ({"args": {"image_size": 448}}, 28),
+        ({"config": {"block_size": 9}}, 3),
+    ],
+)
+def test_the_grid_that_a_trainer_recorded(saved, grid, folder):
+    path = folder / "c2i_B_256.pt"  # which the record overrules
+    torch.save(torch.load(folder / "gpt.pt") | saved, path)
+    assert ld.load_model(path, heads=2).grid == grid
+    with pytest.warns(AssumedSetting, match=f"records grid {grid}, but --grid 5"):
+        assert ld.load_model(path, heads=2, grid=5).grid == 5
+
+
+def test_a_stored_rotary_table_gives_the_grid_and_the_heads(folder):
+    state = torch.load(folder / "gpt.pt")["model"] | {"freqs_cis": torch.zeros(1 + 25, 2, 2)}
+    torch.save(state, folder / "x.pt")
+    model = ld.load_model(folder / "x.pt")
+    assert (model.grid, model.shape.heads) == (5, 4)
+
+
+def test_a_config_beside_the_weights_counts_if_it_fits(folder):
+    config = {"block_size": 25, "num_attention_heads": 4, "hidden_size": 16}
+    (folder / "config.json").write_text(json.dumps(config))
+    model = ld.load_model(folder / "gpt.pt")
+    assert (model.grid, model.shape.heads) == (5, 4)
+    (folder / "config.json").write_text(json.dumps(config | {"hidden_size": 32}))
+    assert ld.load_model(folder / "gpt.pt", **SIZES).grid == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "grid"),
+    [
+        ("c2i_XL_384_ema.pt", 24),
+        ("c2i-xl-448px.pt", 28),
+        ("bs256_384x384_step_512.pt", 24),
+        ("c2i_B_256_ds8.pt", 32),
+        ("XL_384/checkpoints/0000512.pt", 24),
+        ("XL_384/0012000/consolidated.pth", 24),
+        ("models--someone--XL-512/snapshots/a384b/weights.pt", 32),
+        ("0012000.pt", 16),
+    ],
+)
+def test_a_guessed_grid_is_told(name, grid, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guess")
+    save(llamagen(), folder)
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    with pytest.warns(AssumedSetting, match=f"assumed {grid},.*--grid overrides"):
+        assert ld.load_model((folder / "gpt.pt").rename(folder / name), heads=2).grid == grid
+
+
+def test_a_published_name_is_no_guess(folder):
     assert ld.load_model((folder / "gpt.pt").rename(folder / "c2i_XL_384.pt"), heads=2).grid == 24
+
+
+def test_guessed_heads_are_told():
+    with pytest.warns(AssumedSetting, match="heads; assumed 2; --heads overrides"):
+        ld.load_model(upstream.checkpoints("small") / "llamagen-c2i/gpt.pt", grid=6)
 
 
 class Touch:
@@ -77,6 +167,7 @@ def test_mismatched_files(folder):
         ("give --heads", "gpt.pt", {}),
         ("3 heads", "gpt.pt", {"heads": 3}),
         ("LlamaGen, Anole, Lumina-mGPT, Janus-Pro and Emu3", "drafter", {}),
+        ("text encoder", "gpt.pt", {"tokenizer": folder}),
         ("device", "gpt.pt", {"device": "abacus"}),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -101,50 +192,3 @@ def test_a_drafter_keeps_lanterns_names_and_a_version(tmp_path):
     (tmp_path / "config.json").write_text('{"lantern_kernels_format": 2}')
     with pytest.raises(ValueError, match="newer"):
         ld.load_drafter(tmp_path, model)
-
-
-def test_hub_names(folder, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repository, file: folder / file)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["README.md", "gpt.pt"])
-    folders = {"someone/models": folder, "someone/drafter": folder / "drafter"}
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: folders[name])
-    model = ld.load_model("someone/models/gpt.pt", vq="someone/models/vq.pt", **SIZES)
-    same(ld.load_drafter("someone/drafter", model), drafter_for(model))
-    with pytest.raises(ValueError, match="someone/models/FILE, from: gpt.pt$"):
-        locate("someone/models")
-    with pytest.raises(FileNotFoundError, match="the hub did not serve it"):
-        locate("someone/else")
-    with pytest.raises(FileNotFoundError, match="does not exist"):
-        locate("checkpoints/gpt.pt")
-
-
-def test_an_unsupported_hub_model_is_refused_before_its_weights(tmp_path, monkeypatch):
-    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    asked = []
-
-    def download(name, allow_patterns):
-        asked.append(allow_patterns)
-        return tmp_path
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(ValueError, match="is a gpt2 model"):
-        ld.load_model("someone/text-model")
-    assert len(asked) == 1 and "*.json" in asked[0]
-
-
-def test_captions_through_flan_t5(hub, tmp_path):
-    name = hub("google/flan-t5-small")
-    save(llamagen(caption=(8, 512)), tmp_path)
-    model = ld.load_model(tmp_path / "gpt.pt", **SIZES)
-    short, long = "A red  FOX", "a lighthouse on a cliff at night under a sky full of stars"
-    assert len(ld.Decoder(model).generate([short, long])) == 2
-    assert model.captions.name == name
-    options = {"padding": "max_length", "max_length": 8, "truncation": True, "return_tensors": "pt"}
-    padded = model.captions.tokenizer(["a red fox", long], **options)  # as LlamaGen encodes them
-    states = model.captions.encoder(**padded).last_hidden_state
-    for caption, row, mask in zip((short, long), states, padded.attention_mask, strict=True):
-        torch.testing.assert_close(model.captions(caption), row[mask.bool()])
-    (tmp_path / "narrow").mkdir()
-    save(llamagen(caption=(8, 5)), tmp_path / "narrow")
-    with pytest.raises(ValueError, match="its width is 512, and the model reads 5"):
-        ld.load_model(tmp_path / "narrow/gpt.pt", text_encoder=name, **SIZES).check(short)

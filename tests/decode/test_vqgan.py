@@ -35,6 +35,26 @@ def test_sizes_come_from_shapes(vq):
     assert loaded.decode(tokens).shape == (2, 3, 8, 12)
 
 
+def test_errors_use_the_files_key_names():
+    state = read_weights(upstream.checkpoints("small") / "chameleon/vqgan.ckpt")
+    for key in (
+        "decoder.up.2.block.1.conv1.bias",
+        "encoder.down.1.block.0.conv1.weight",
+        "encoder.mid.block_2.norm1.bias",
+    ):
+        with pytest.raises(ValueError, match=key):
+            VQGAN.from_state_dict({name: state[name] for name in state if name != key})
+
+
+@pytest.mark.parametrize("key", ["decoder.conv_in.weight", "quantize.embedding.weight"])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_weights_that_would_draw_black_are_refused(key, value, vq):
+    state = vq.state_dict()
+    state[key][1, 2] = value
+    with pytest.raises(ValueError, match=f"{key} holds NaN or infinity"):
+        VQGAN.from_state_dict(state)
+
+
 def test_bad_input_is_named(vq):
     state = vq.state_dict()
     with pytest.raises(ValueError, match="no quantize.embedding.weight"):

@@ -17,7 +17,7 @@ TEXT = {
 VQ = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1, "embed_dim": 4}
 
 
-def _tokenizer(folder, specials, others, **named):
+def save_tokenizer(folder, specials, others, **named):
     """Words and punctuation. `specials` come first, then `others`. Returns the vocabulary."""
     names = dict.fromkeys([*specials, *others, *WORDS, "*", ":", "3", "?"])
     vocabulary = {name: i for i, name in enumerate(names)}
@@ -37,7 +37,7 @@ def _tokenizer(folder, specials, others, **named):
 
 def janus(folder, text=TEXT, codes=CODES, grid=3):
     specials = ["<s>", "<pad>", "</s>", "<|User|>", "<|Assistant|>", "<begin_of_image>"]
-    vocabulary = _tokenizer(folder, specials, [], boi_token=specials[-1])
+    vocabulary = save_tokenizer(folder, specials, [], boi_token=specials[-1])
     width = text["hidden_size"]
     vision = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
     vq = {"num_embeddings": codes, "latent_channels": 32, "initializer_range": 0.3}
@@ -61,7 +61,7 @@ def emu3(folder):
     }  # fmt: skip
     codes = [f"<|visual token {code:06}|>" for code in reversed(range(CODES))]
     specials = ["<s>", "<pad>", "</s>", *named.values(), "<|extra_200|>", "<image>"]
-    vocabulary = _tokenizer(folder, specials, codes, **named)
+    vocabulary = save_tokenizer(folder, specials, codes, **named)
     ids = {"vocab_size": len(vocabulary), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
     config = transformers.Emu3Config(
         text_config=TEXT | ids | {"num_key_value_heads": 2},
@@ -75,8 +75,9 @@ def chameleon(folder):
     codes = [
         "IMGIMG" + "".join("ABCDEFGHIJ"[int(d)] for d in str(code)) + "Z" for code in range(CODES)
     ]
-    marks = ["<eoss>", "<racm3:break>", *(f"<reserved0{n}>" for n in (8706, 8799, 8802))]
-    vocabulary = _tokenizer(folder, ["<s>", "<pad>", "</s>", "<image>"], codes + marks)
+    sizes = (8802, 8816, 8824, 8832)  # Lumina's, for grids of 4, 32, 48 and 64
+    marks = ["<eoss>", "<racm3:break>", *(f"<reserved0{n}>" for n in (8706, 8799, *sizes))]
+    vocabulary = save_tokenizer(folder, ["<s>", "<pad>", "</s>", "<image>"], codes + marks)
     config = transformers.ChameleonConfig(
         **TEXT,
         num_key_value_heads=4,

@@ -1,4 +1,4 @@
-"""Finding weights by path or hub name, and reading them without running their code."""
+"""Reading weights, and the settings saved with them, without running their code."""
 
 import argparse
 import json
@@ -6,57 +6,30 @@ import pickle
 import re
 import zipfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PosixPath
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
-_FOLDER_FILES = ("model.safetensors", "pytorch_model.bin")
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
+from .hub import FOLDER_FILES
+from .hub import locate as locate
+
+# What torch.compile, FSDP and activation checkpointing put in key names, at any depth.
+WRAPPERS = r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+_HARMLESS: list[Any] = [argparse.Namespace, SimpleNamespace, PosixPath]  # trainers save their flags
+
+
+class Checkpoint(NamedTuple):
+    weights: dict[str, Tensor]
+    settings: dict[str, Any]  # a trainer's flags, or a safetensors file's metadata
 
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
-
-
-def _ask_hub(name: str | Path, function: str, *args: str, **options: Any) -> Any:
-    import huggingface_hub
-
-    try:
-        return getattr(huggingface_hub, function)(*args, **options)
-    except Exception as error:  # its errors share no base class
-        message = f"{name} is not a local path, and the hub did not serve it: {first_line(error)}"
-        raise FileNotFoundError(message) from error
-
-
-def locate(name: str | Path, check: Callable[[Path], object] | None = None) -> Path:
-    """A local path, or the download of `owner/repository` or `owner/repository/file`.
-
-    `check` sees a repository's small files first, and may raise before its weights are fetched.
-    """
-    path = Path(name).expanduser()
-    if path.exists():
-        return path
-    match = _HUB_NAME.fullmatch(str(name))
-    if not match or match[1].endswith(SUFFIXES) or Path(path.parts[0]).exists():
-        raise FileNotFoundError(f"{name} does not exist")
-    repository, file = match.groups()
-    if file:
-        return Path(_ask_hub(name, "hf_hub_download", repository, file))
-    small = ["*.json", "*.model", "*.txt", "*.jinja"]
-    folder = Path(_ask_hub(name, "snapshot_download", repository, allow_patterns=small))
-    if check is not None:
-        check(folder)
-    for weights in ("model*.safetensors", "pytorch_model*.bin"):  # one copy is enough
-        _ask_hub(name, "snapshot_download", repository, allow_patterns=weights)
-        if any(folder.glob(weights)):
-            return folder
-    files = [f for f in _ask_hub(name, "list_repo_files", repository) if f.endswith(SUFFIXES)]
-    raise ValueError(f"name one file, as {name}/FILE, from: {', '.join(files) or 'no weights'}")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -71,7 +44,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(path: Path) -> dict[str, Any]:
     """The config.json that belongs to a folder, or to a weights file in such a folder."""
-    if path.is_file() and path.name not in _FOLDER_FILES:
+    if path.is_file() and path.name not in FOLDER_FILES:
         return {}
     config = (path if path.is_dir() else path.parent) / "config.json"
     return read_json(config) if config.exists() else {}
@@ -87,20 +60,20 @@ def read_metadata(path: Path) -> dict[str, str]:
 def weight_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    for name in _FOLDER_FILES:
+    for name in FOLDER_FILES:
         if (path / name).exists():
             return [path / name]
         if (index := path / f"{name}.index.json").exists():
             shards = read_json(index).get("weight_map", {}).values()
             return [path / Path(shard).name for shard in sorted(set(shards))]
-    raise ValueError(f"{path} holds neither {' nor '.join(_FOLDER_FILES)}; name the weights file")
+    raise ValueError(f"{path} holds neither {' nor '.join(FOLDER_FILES)}; name the weights file")
 
 
 def read_file(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):  # LlamaGen saves its flags
+        with torch.serialization.safe_globals(_HARMLESS):
             return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
         raise ValueError(f"{path} is not a checkpoint, or is one that would run code") from error
@@ -110,30 +83,59 @@ def read_file(path: Path) -> Any:
         raise ValueError(f"{path} is truncated or not a checkpoint: {first_line(error)}") from error
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    weights = {}
+def _read_settings(state: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key in ("hyper_parameters", "config", "model_args", "args"):
+        saved = state.get(key)
+        if isinstance(saved, argparse.Namespace | SimpleNamespace):
+            saved = vars(saved)
+        if isinstance(saved, Mapping):
+            settings |= saved
+    return settings
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    weights, settings = {}, {}
     for file in weight_files(path):
         state = read_file(file)
-        for wrapper in ("model", "module", "state_dict"):
-            if isinstance(state, Mapping) and isinstance(state.get(wrapper), Mapping):
-                state = state[wrapper]
         if not isinstance(state, Mapping):
             raise ValueError(f"{file} holds no named weights")
+        settings |= read_metadata(file) | _read_settings(state)
+        for wrapper in ("model", "module", "state_dict", "model_state_dict", "ema"):
+            if isinstance(state.get(wrapper), Mapping):
+                state = state[wrapper]
         for key, value in state.items():
             if isinstance(value, Tensor):
-                weights[re.sub(r"^(module\.|_orig_mod\.)+", "", str(key))] = value
-    return weights
+                weights[re.sub(r"^(module\.)+", "", re.sub(WRAPPERS, "", str(key)))] = value
+    return Checkpoint(weights, settings)
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    return read_checkpoint(path).weights
+
+
+def check_shapes(
+    weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor], spell: Callable[[str], str] = str
+) -> None:
+    """Raises ValueError at the first difference. `spell` gives a key as the file has it."""
+    for key in [*sorted(wanted), *sorted(weights.keys() - wanted.keys())]:
+        found, needed = (list(d[key].shape) if key in d else "absent" for d in (weights, wanted))
+        if found != needed:
+            raise ValueError(f"its {spell(key)} is {found} and should be {needed}")
+
+
+def check_finite(weights: Mapping[str, Tensor]) -> None:
+    """For pixel decoders, where nothing else would notice: NaN pixels are saved as black."""
+    for key, value in weights.items():
+        if not value.isfinite().all():
+            raise ValueError(f"its {key} holds NaN or infinity, so the file is damaged")
 
 
 def assign(
     module: nn.Module, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
 ) -> None:
     """Gives a module built on the meta device exactly these weights, frozen."""
-    wanted = module.state_dict()
-    for key in sorted(wanted.keys() | weights.keys()):
-        found, needed = (list(d[key].shape) if key in d else "absent" for d in (weights, wanted))
-        if found != needed:
-            raise ValueError(f"its {key} is {found} and should be {needed}")
+    check_shapes(weights, module.state_dict())
     # A copy, so that nothing stays mapped to a file that may change.
     placed = {key: value.to(device, dtype, copy=True) for key, value in weights.items()}
     module.load_state_dict(placed, assign=True)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ..extras import pretrained
-from ..io import checkpoints
+from ..io import checkpoints, hub
 from .base import Attend, ImageModel, Prefix, Prompt, Rotate, Shape
 from .layers import fused
 
 _ATTENTION = "lantern_tree"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def _attention(
@@ -27,6 +28,16 @@ def _attention(
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, -1)
     return (x * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]).to(x.dtype)
+
+
+def _load_tokenizer(folder: Path, name: str) -> Any:
+    if not any((folder / file).exists() for file in _TOKENIZER_FILES):
+        raise ValueError(
+            f"{name} has no tokenizer files (tokenizer.json and tokenizer_config.json); copy them "
+            "from the model that it was tuned from, or name that model with --tokenizer"
+        )
+    with pretrained(f"the tokenizer of {name}") as transformers:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 class Backbone(ImageModel):
@@ -47,7 +58,8 @@ class Backbone(ImageModel):
 
     @classmethod
     @abstractmethod
-    def wrap(cls, model: Any, tokenizer: Any, name: str, grid: int | None) -> Self: ...
+    def wrap(cls, model: Any, tokenizer: Any, names: Sequence[str], grid: int | None) -> Self:
+        """Takes transformers' `model` apart. `names` may tell the size that it was trained at."""
 
     @abstractmethod
     def prompt_ids(self, prompt: str) -> tuple[list[int], list[int]]:
@@ -60,23 +72,34 @@ class Backbone(ImageModel):
 
     @classmethod
     def load(
-        cls, folder: Path, name: str, grid: int | None, device: torch.device, dtype: torch.dtype
+        cls,
+        folder: Path,
+        names: Sequence[str],
+        grid: int | None,
+        tokenizer_name: str | Path | None,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> Self:
         checkpoints.weight_files(folder)
-        with pretrained(name) as transformers:
+        source = hub.locate_tokenizer(tokenizer_name) if tokenizer_name else folder
+        tokenizer = _load_tokenizer(source, str(tokenizer_name or folder))
+        with pretrained(str(folder)) as transformers:
             transformers.AttentionInterface.register(_ATTENTION, _attention)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            if len(tokenizer) <= len(tokenizer.all_special_ids):
-                raise ValueError("it has no tokenizer files")
             model, report = getattr(transformers, cls.architecture).from_pretrained(
-                folder, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+                folder,
+                dtype=dtype,
+                key_mapping={checkpoints.WRAPPERS: ""},
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
             )
             # transformers would fill these with random numbers.
             wrong = cls.mend(model, folder, {entry[0] for entry in report["mismatched_keys"]})
             wrong |= {key for key in report["missing_keys"] if cls.uses(key)}
             if wrong:
                 raise ValueError(f"its {min(wrong)} is missing or has the wrong shape")
-            wrapped = cls.wrap(model.requires_grad_(False), tokenizer, name, grid)
+            wrapped = cls.wrap(model.requires_grad_(False), tokenizer, names, grid)
+            if not wrapped.needs_vq:
+                checkpoints.check_finite(dict(model.model.vqmodel.named_parameters("vqmodel")))
         return wrapped.to(device).eval().requires_grad_(False)
 
     @classmethod
@@ -85,7 +108,10 @@ class Backbone(ImageModel):
         return True
 
     def text_ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False).input_ids
+        ids = self.tokenizer(text, add_special_tokens=False).input_ids
+        if max(ids, default=0) >= self.backbone.embed_tokens.num_embeddings:
+            raise ValueError(f"the tokenizer is not this model's, which has no token {max(ids)}")
+        return ids
 
     def condition(self, prompts: Sequence[Prompt]) -> Prefix:
         with_prompt, without = zip(*(self.prompt_ids(str(p)) for p in prompts), strict=True)

@@ -1,12 +1,14 @@
 """Anole and Lumina-mGPT, two fine-tunings of Chameleon."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
 
 from ..io import checkpoints
+from .assumptions import guess_grid
 from .shared_vocabulary import SharedVocabulary
 
 
@@ -55,7 +57,7 @@ class _Chameleon(SharedVocabulary):
 
 class Anole(_Chameleon):
     @classmethod
-    def wrap(cls, model: Any, tokenizer: Any, name: str, grid: int | None) -> Self:
+    def wrap(cls, model: Any, tokenizer: Any, names: Sequence[str], grid: int | None) -> Self:
         return cls(model, tokenizer, grid or 32, [])
 
     def prompt_ids(self, prompt: str) -> tuple[list[int], list[int]]:
@@ -65,9 +67,8 @@ class Anole(_Chameleon):
 
 class Lumina(_Chameleon):
     @classmethod
-    def wrap(cls, model: Any, tokenizer: Any, name: str, grid: int | None) -> Self:
-        pixels = re.search(r"-(512|768|1024)\b", Path(name).name)
-        grid = grid or (int(pixels[1]) // 16 if pixels else 48)
+    def wrap(cls, model: Any, tokenizer: Any, names: Sequence[str], grid: int | None) -> Self:
+        grid = grid or guess_grid(names, (512, 768, 1024), default=48)
         if grid % 2:
             raise ValueError(f"Lumina-mGPT's grid must be even, not {grid}")
         wrapped = cls(model, tokenizer, grid, [_token(model, 8803)])

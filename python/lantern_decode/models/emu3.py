@@ -1,5 +1,6 @@
 """Emu3."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -15,7 +16,7 @@ class Emu3(SharedVocabulary):
     vqmodel: Any
 
     @classmethod
-    def wrap(cls, model: Any, tokenizer: Any, name: str, grid: int | None) -> Self:
+    def wrap(cls, model: Any, tokenizer: Any, names: Sequence[str], grid: int | None) -> Self:
         row_end = [model.model.vocabulary_mapping.eol_token_id]
         end = [tokenizer.eof_token, tokenizer.eoi_token, tokenizer.eos_token]
         end = tokenizer.convert_tokens_to_ids(end)

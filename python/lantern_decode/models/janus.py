@@ -1,5 +1,6 @@
 """Janus-Pro, whose image tokens have their own embedding and head."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch.nn.functional as F
@@ -26,7 +27,7 @@ class Janus(Backbone):
         self.blank = tokenizer.pad_token_id if stored is None else stored
 
     @classmethod
-    def wrap(cls, model: Any, tokenizer: Any, name: str, grid: int | None) -> Self:
+    def wrap(cls, model: Any, tokenizer: Any, names: Sequence[str], grid: int | None) -> Self:
         wrapped = cls(model, tokenizer)
         if grid not in (None, wrapped.grid):
             raise ValueError(f"its grid is fixed at {wrapped.grid}, not {grid}")

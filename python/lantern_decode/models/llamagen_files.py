@@ -2,68 +2,169 @@
 
 import math
 import re
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..io import checkpoints
+from .assumptions import AssumedSetting, assume, guess_grid
 from .base import Shape
 from .captions import Captions
-from .layers import LLAMAGEN_KEYS, TRANSFORMERS_KEYS, stack_blocks
+from .layers import LLAMAGEN_KEYS, TRANSFORMERS_KEYS, split_blocks, stack_blocks
 from .llamagen import LlamaGen
 
-_CONVERTED = {"embed_tokens.weight": "tok_embeddings.weight", "lm_head.weight": "output.weight"}
+_CONVERTED = {"tok_embeddings.weight": "embed_tokens.weight", "output.weight": "lm_head.weight"}
+_HEADS = {  # of LlamaGen's sizes from B to 7B, by their layers and width
+    (12, 768): 12, (24, 1024): 16, (36, 1280): 20, (48, 1536): 24,
+    (22, 2048): 32, (48, 2560): 40, (24, 3200): 32, (32, 4096): 32,
+}  # fmt: skip
 
 
-def _rename(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    weights = {
-        key.removeprefix("model."): value
-        for key, value in weights.items()
-        if not key.endswith(("freqs_cis", "inv_freq"))
-    }
-    layout = TRANSFORMERS_KEYS if "embed_tokens.weight" in weights else LLAMAGEN_KEYS
-    return stack_blocks({_CONVERTED.get(key, key): value for key, value in weights.items()}, layout)
+class _Weights:
+    """A file's weights, under its own layout's names, less any prefix that they share."""
 
-
-def _build(weights: dict[str, Tensor], grid: int, heads: int | None) -> LlamaGen:
-    vocabulary, width = weights["tok_embeddings.weight"].shape
-    if heads is None:
-        if width % 64:
+    def __init__(self, saved: Mapping[str, Tensor]) -> None:
+        if any("q_normalization" in key for key in saved):
             raise ValueError(
-                f"it does not store how many heads share its width of {width}; give --heads"
+                "it is in Meta's layout for Chameleon; use a conversion to transformers, such as "
+                "leloy/Anole-7b-v0.1-hf"
             )
-        heads = 32 if width == 3200 else width // 64
+        self.converted = any("self_attn." in key for key in saved)
+        self.layout = TRANSFORMERS_KEYS if self.converted else LLAMAGEN_KEYS
+        self.prefix = next((key.split("layers.0.")[0] for key in saved if "layers.0." in key), "")
+        self.all = {key.removeprefix(self.prefix): value for key, value in saved.items()}
+        self.table = self.all.get("freqs_cis")  # the rotary table, [slots, head_dim / 2, 2]
+        self.all = {k: v for k, v in self.all.items() if not k.endswith(("freqs_cis", "inv_freq"))}
+
+    def key(self, ours: str) -> str:
+        return _CONVERTED.get(ours, ours) if self.converted else ours
+
+    def spell(self, key: str) -> str:
+        return key if key == "lm_head.weight" else self.prefix + key
+
+    def size(self, ours: str) -> torch.Size:
+        """The shape of a matrix. Raises KeyError, with the file's name for it, if it is absent."""
+        key = self.key(ours)
+        if key not in self.all or self.all[key].ndim != 2:
+            raise KeyError(self.spell(key))
+        return self.all[key].shape
+
+    def stacked(self, model: LlamaGen) -> dict[str, Tensor]:
+        """Under the names that `model` has. A wrong weight is reported under the file's."""
+        wanted = split_blocks(model.state_dict(), self.layout, model.shape)
+        checkpoints.check_shapes(self.all, {self.key(k): v for k, v in wanted.items()}, self.spell)
+        return stack_blocks({key: self.all[self.key(key)] for key in wanted}, self.layout)
+
+
+def _config(path: Path, width: int) -> dict[str, Any]:
+    """Weights under any name take the config.json beside them, if it is of such a model."""
+    if config := checkpoints.read_config(path):
+        return config
+    try:
+        config = checkpoints.read_config(path.parent) if path.is_file() else {}
+    except ValueError:
+        return {}
+    return config if config.get("hidden_size", config.get("dim", width)) == width else {}
+
+
+def _number(settings: Mapping[str, Any], *keys: str) -> int:
+    """The first of `keys` that is recorded, or 0."""
+    for key in keys:
+        if (value := settings.get(key)) is not None:
+            if not str(value).isdecimal():
+                raise ValueError(f"it records {key} as {value!r}, which is not a whole number")
+            return int(value)
+    return 0
+
+
+def _recorded_grid(settings: Mapping[str, Any]) -> int:
+    if grid := _number(settings, "grid"):
+        return grid
+    if tokens := _number(settings, "block_size"):
+        if math.isqrt(tokens) ** 2 != tokens:
+            raise ValueError(f"its block_size of {tokens} is not a square")
+        return math.isqrt(tokens)
+    return _number(settings, "image_size") // (_number(settings, "downsample_size") or 16)
+
+
+def _settle(flag: str, given: int | None, recorded: int, name: str) -> int:
+    if given and recorded and given != recorded:
+        message = f"{name} records {flag} {recorded}, but --{flag} {given} was given and is used"
+        warnings.warn(message, AssumedSetting, stacklevel=2)
+    return given or recorded
+
+
+def _guess_heads(layers: int, width: int, name: str) -> int:
+    if (layers, width) in _HEADS:
+        return _HEADS[layers, width]
+    if width % 64:
+        raise ValueError(
+            f"it does not store how many heads share its width of {width}; give --heads"
+        )
+    heads = 32 if width == 3200 else width // 64
+    assume(f"{name} does not record its heads; assumed {heads}", "--heads")
+    return heads
+
+
+def _build(
+    weights: _Weights,
+    settings: Mapping[str, Any],
+    names: Sequence[str],
+    grid: int | None,
+    heads: int | None,
+) -> LlamaGen:
+    vocabulary, width = weights.size("tok_embeddings.weight")
+    inner = weights.size(f"layers.0.{weights.layout['down'][0]}.weight")[1]
+    layers = 1 + max(int(key.split(".")[1]) for key in weights.all if key.startswith("layers."))
+    conditioning: dict[str, Any]
+    if any("cap_proj" in key for key in weights.all):
+        slots, inputs = weights.size("cls_embedding.uncond_embedding")
+        conditioning = {"caption": (slots, inputs)}
+    else:
+        slots, rows = 1, weights.size("cls_embedding.embedding_table.weight")[0]
+        if rows == _number(settings, "num_classes"):
+            raise ValueError("it was trained without a null class, which guidance needs")
+        conditioning = {"labels": rows - 1}
+
+    table = weights.table
+    if table is not None and table.ndim == 3:
+        implied = {"block_size": len(table) - slots, "n_head": width // (2 * table.shape[1])}
+        settings = {**settings, **implied}
+    recorded = _number(settings, "heads", "n_head", "num_attention_heads")
+    heads = _settle("heads", heads, recorded, names[0]) or _guess_heads(layers, width, names[0])
     if width % (4 * heads):
         raise ValueError(f"its width of {width} does not make {heads} heads of a multiple of 4")
-    layers = len({key.split(".")[1] for key in weights if key.startswith("layers.")})
-    inner = weights["layers.0.down.weight"].shape[-1]
+    grid = _settle("grid", grid, _recorded_grid(settings), names[0])
+    if not grid:
+        second = slots > 1 and re.search("stage.?2|t2i.?2", " ".join(names).lower())  # 512 pixels
+        grid = guess_grid(names, (256, 384, 448, 512), default=32 if second else 16)
     shape = Shape(layers, heads, heads, width // heads, width, inner)
     with torch.device("meta"):
-        if "cls_embedding.uncond_embedding" in weights:
-            slots, inputs = weights["cls_embedding.uncond_embedding"].shape
-            return LlamaGen(shape, vocabulary, grid, caption=(slots, inputs))
-        labels = len(weights["cls_embedding.embedding_table.weight"]) - 1
-        return LlamaGen(shape, vocabulary, grid, labels=labels)
+        return LlamaGen(shape, vocabulary, grid, **conditioning)
 
 
 def load(
     path: Path,
+    names: Sequence[str],
     grid: int | None,
     heads: int | None,
     text_encoder: str | None,
     device: torch.device,
     dtype: torch.dtype,
 ) -> LlamaGen:
-    weights = checkpoints.read_weights(path)
-    config, metadata = checkpoints.read_config(path), checkpoints.read_metadata(path)
-    pixels = re.search(r"_(256|384|512)\b", path.stem)  # as in c2i_XL_384.pt
-    grid = grid or int(metadata.get("grid", 0)) or math.isqrt(config.get("block_size", 0))
-    heads = heads or int(metadata.get("heads", 0)) or config.get("num_attention_heads")
+    saved, settings = checkpoints.read_checkpoint(path)
     try:
-        weights = _rename(weights)
-        model = _build(weights, grid or (int(pixels[1]) // 16 if pixels else 16), heads)
-        checkpoints.assign(model, weights, device, dtype)
+        weights = _Weights(saved)
+        config = _config(path, weights.size("tok_embeddings.weight")[1])
+        own = _recorded_grid(settings)  # a file knows itself better than its neighbor does
+        model = _build(
+            weights, config | settings | ({"grid": own} if own else {}), names, grid, heads
+        )
+        checkpoints.assign(model, weights.stacked(model), device, dtype)
     except KeyError as error:
         raise ValueError(f"{path} is not a LlamaGen model: it has no {error.args[0]}") from None
     except ValueError as error:

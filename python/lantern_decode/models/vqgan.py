@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..io.checkpoints import assign
+from ..io.checkpoints import assign, check_finite, check_shapes
 
 _PARTS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.", "quantize.embedding.")
+_TAMING_MIDDLE = ("block_1", "attn_1", "block_2")
 
 
 @dataclass(frozen=True)
@@ -138,15 +139,20 @@ class VQGAN(nn.Module):
         with taming-transformers' names, such as Chameleon's, do not.
         """
         weights = {key: value for key, value in state.items() if key.startswith(_PARTS)}
-        taming = any(key.startswith("encoder.down.") for key in weights)
-        if taming:
-            levels = len(_indices(weights, "encoder.down."))
+        check_finite(weights)
+        levels = len(_indices(weights, "encoder.down."))  # none under LlamaGen's names
+        if levels:
             weights = {_from_taming(key, levels): value for key, value in weights.items()}
+
+        def spell(key: str) -> str:
+            return _to_taming(key, levels) if levels else key
+
         try:
             with torch.device("meta"):
-                model = cls(_read_config(weights, normalize=not taming))
+                model = cls(_read_config(weights, normalize=not levels))
         except KeyError as missing:
-            raise ValueError(f"it is not a VQGAN: it has no {missing.args[0]}") from None
+            raise ValueError(f"it is not a VQGAN: it has no {spell(missing.args[0])}") from None
+        check_shapes(weights, model.state_dict(), spell)
         assign(model, weights, torch.device(device), torch.float32)
         return model
 
@@ -201,9 +207,17 @@ def _indices(weights: Mapping[str, Tensor], prefix: str) -> set[str]:
 def _from_taming(key: str, levels: int) -> str:
     key = re.sub(r"\.up\.(\d+)\.", lambda m: f".conv_blocks.{levels - 1 - int(m[1])}.", key)
     key = key.replace(".down.", ".conv_blocks.").replace(".block.", ".res.")
-    for index, name in enumerate(("block_1", "attn_1", "block_2")):
+    for index, name in enumerate(_TAMING_MIDDLE):
         key = key.replace(f".mid.{name}.", f".mid.{index}.")
     return key
+
+
+def _to_taming(key: str, levels: int) -> str:
+    key = re.sub(
+        r"^decoder.conv_blocks.(\d+)", lambda m: f"decoder.up.{levels - 1 - int(m[1])}", key
+    )
+    key = key.replace(".conv_blocks.", ".down.").replace(".res.", ".block.")
+    return re.sub(r"(?<=\.mid\.)[012]\b", lambda m: _TAMING_MIDDLE[int(m[0])], key)
 
 
 def _read_config(weights: Mapping[str, Tensor], *, normalize: bool) -> VQConfig:

@@ -1,0 +1,75 @@
+"""A stand-in for the Hugging Face hub on this machine, so that the real client's code runs."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+from huggingface_hub import constants
+
+COMMIT = "0" * 40
+_URL = re.compile(r"(?:/api/models)?/([^/]+/[^/?]+)(?:/(resolve|tree|revision)/[^/?]+/?([^?]*))?")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content_Length": len(body)}.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def do_GET(self):
+        match = _URL.match(self.path)
+        if not match or not (folder := self.server.root / match[1]).is_dir():
+            return self.reply(401, X_Error_Code="RepoNotFound")
+        repository, kind, name = match.groups()
+        files = {str(f.relative_to(folder)): f for f in folder.rglob("*") if f.is_file()}
+        if kind == "tree":
+            tree = [
+                {"type": "file", "path": path, "size": file.stat().st_size, "oid": _etag(file)}
+                for path, file in files.items()
+            ]
+            return self.reply(200, json.dumps(tree).encode())
+        if kind != "resolve":
+            siblings = [{"rfilename": path} for path in files]
+            info = {"id": repository, "sha": COMMIT, "siblings": siblings}
+            return self.reply(200, json.dumps(info).encode())
+        if "gated" in repository:
+            return self.reply(401, X_Error_Code="GatedRepo", X_Error_Message="Accept the licence.")
+        if name not in files:
+            return self.reply(404, X_Error_Code="EntryNotFound")
+        self.server.served.add(name)
+        self.reply(200, files[name].read_bytes(), ETag=_etag(files[name]), X_Repo_Commit=COMMIT)
+
+    do_HEAD = do_GET
+
+
+def _etag(file):
+    return hashlib.sha1(file.read_bytes()).hexdigest()
+
+
+@contextmanager
+def serve(root, monkeypatch):
+    """Serves the folders root/owner/name. The server's `served` holds the files asked for."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.root, server.served = root, set()
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(root / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -7,7 +7,7 @@ from .extension import native
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = x.new_empty((*x.shape[:-1], weight.shape[0]))
+    out = x.new_empty(*x.shape[:-1], weight.shape[0])
     weight = weight if weight.stride(1) == 1 else weight.contiguous()
     native.linear(x=x.contiguous(), weight=weight, bias=bias, out=out)
     return out
@@ -24,6 +24,6 @@ def add_norm(x: Tensor, change: Tensor | None, weight: Tensor, eps: float) -> li
 
 def swiglu(x: Tensor) -> Tensor:
     *rows, columns = x.shape
-    out = x.new_empty((*rows, columns // 2))
+    out = x.new_empty(*rows, columns // 2)
     native.swiglu(x=x.contiguous(), out=out)
     return out

@@ -16,6 +16,7 @@ _linear = library.define(reference.linear, reference.linear)
 _add_norm = library.define(reference.add_norm, reference.add_norm)
 _swiglu = library.define(reference.swiglu, reference.swiglu)
 
+PLAIN_TYPES = (Tensor, nn.Parameter)
 _FEW_ROWS = 32
 
 
@@ -33,6 +34,11 @@ def _matrix_dtypes() -> frozenset[torch.dtype]:
 _MATRIX_DTYPES = _matrix_dtypes()
 
 
+def left_to_torch(x: Tensor) -> bool:
+    """Whether products of `x` have rows enough for this CPU's matrix instructions to pay."""
+    return x.dtype in _MATRIX_DTYPES and x.numel() > _FEW_ROWS * x.shape[-1]
+
+
 def needs_torch(backend: str, x: Tensor, *others: Tensor | None) -> bool:
     """Whether the call needs what only PyTorch's own operations have, and so the reference.
 
@@ -44,7 +50,7 @@ def needs_torch(backend: str, x: Tensor, *others: Tensor | None) -> bool:
         if tensor is not None and (
             tensor.dtype != dtype
             or tensor.device != device
-            or type(tensor) not in (Tensor, nn.Parameter)
+            or type(tensor) not in PLAIN_TYPES
             or (grad and tensor.requires_grad)
         ):
             break
@@ -70,7 +76,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str =
     outputs, inputs = weight.shape
     if x.shape[-1] != inputs or (bias is not None and bias.shape != (outputs,)):
         raise ValueError(f"x {list(x.shape)} or bias does not fit weight {list(weight.shape)}")
-    if x.dtype in _MATRIX_DTYPES and x.numel() > _FEW_ROWS * inputs and backend == "auto":
+    if backend == "auto" and left_to_torch(x):
         backend = "reference"
     return _linear(x, weight, bias, backend)
 

@@ -17,10 +17,12 @@ Pool pool_token(const Pooling& pooling, int64_t request, const Tensor& probs, in
   if (!pooling.lists(token)) return {own, 0};
   const Pool pool = with_float_type(probs.dtype, [&](auto type) {
     const auto* row = probs.pointer<decltype(type)>();
-    const auto mass_of = [row, step = probs.stride(0)](int, int64_t column) {
-      return to_float(row[column * step]);
+    const auto masses_of = [row, step = probs.stride(0)](Ints columns) {
+      Floats masses = {};
+      for (int lane = 0; lane < kLanes; ++lane) masses[lane] = to_float(row[columns[lane] * step]);
+      return masses;
     };
-    return pooling.pool(token, pooling.budget(request, own), mass_of);
+    return pooling.pool(token, pooling.budget(request, own), masses_of, [](auto...) {});
   });
   return {own + float(pool.mass), pool.size};
 }

@@ -28,23 +28,34 @@ struct TreeAttention : Named {
 class Head {
  public:
   Head(const Tensor& cache, const Tensor& pages, int64_t request, int64_t head)
-      : slots(cache, pages, request), first_(cache[0][head][0]) {}
-
-  Tensor operator[](int64_t slot) const {
-    Tensor row = first_;
-    row.data += slots.offset(slot);
-    return row;
+      : slots(cache, pages, request), first_(cache[0][head][0]) {
+    // Rows that are far apart would crowd a few sets of the CPU's cache.
+    const bool close = cache.stride(3) == 1 && cache.stride(2) <= kMaxWidth;
+    if (cache.dtype == kFloat32 && close && !pages) slot_step_ = cache.stride(2);
   }
 
-  // Converts `count` slots to rows of fp32, `step` apart.
-  void stage(int64_t slot, int count, float* to, int step) const {
-    for (int i = 0; i < count; ++i) (*this)[slot + i].read(to + i * step, first_.size(0));
+  void locate(int64_t slot, int count, const char** rows) const {
+    slots.locate(first_.data, slot, count, rows);
+  }
+
+  // Up to kKeys slots as a matrix of fp32, converted into rows `step` apart unless it is one.
+  Matrix stage(int64_t slot, int count, float* to, int64_t step) const {
+    const char* rows[kKeys];
+    locate(slot, count, rows);
+    const int64_t width = first_.size(0), stride = first_.stride(0);
+    if (slot_step_) return {reinterpret_cast<const float*>(rows[0]), slot_step_, 1};
+    with_float_type(first_.dtype, [=](auto type) {
+      for (int i = 0; i < count; ++i)
+        convert(to + i * step, 1, reinterpret_cast<const decltype(type)*>(rows[i]), stride, width);
+    });
+    return {to, step, 1};
   }
 
   const Slots slots;
 
  private:
   Tensor first_;
+  int64_t slot_step_ = 0;  // where the slots serve as they lie
 };
 
 // Up to kRows rows of one key head, in the order of their nodes.
@@ -66,7 +77,7 @@ struct Task {
 
   void read_query(int row, float* to) const {
     a.q[request][query_head(row)][query(row)].read(to, a.width);
-    for (int d = 0; d < a.width; ++d) to[d] *= a.scale;
+    for (int d = 0; d < a.width; d += kLanes) store(to + d, load(to + d) * a.scale);
   }
 
   bool fits() const {
@@ -74,6 +85,16 @@ struct Task {
            keys.slots.mapped(std::min(start, root), root + a.nodes);
   }
 };
+
+// The sums of four vectors' lanes.
+void store_sums(float* to, const Floats* x) {
+#if defined(LANTERN_AVX2)
+  const Floats pairs = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
+  _mm_storeu_ps(to, _mm256_castps256_ps128(pairs) + _mm256_extractf128_ps(pairs, 1));
+#else
+  for (int j = 0; j < 4; ++j) to[j] = sum_of(x[j]);
+#endif
+}
 
 // One thread's scratch.
 class Attender {
@@ -85,9 +106,7 @@ class Attender {
         keys_(memory_),
         values_(keys_ + kKeys * step_),
         queries_(values_ + kKeys * step_),
-        sums_(queries_ + kRows * step_) {
-    if (step_ != width_) std::fill_n(keys_, 2 * kKeys * step_, 0.0f);
-  }
+        sums_(queries_ + kRows * step_) {}
 
   void run(const Task& task) {
     float row[kMaxWidth];
@@ -96,56 +115,60 @@ class Attender {
       for (int r = 0; r < task.rows; ++r) task.out(r).write(row, width_);
       return;
     }
-    task.rows <= kFewRows ? attend_few(task) : attend_many(task);
+    const bool contiguous = task.a.k.stride(3) == 1 && task.a.v.stride(3) == 1;
+    task.rows <= kFewRows && contiguous && width_ >= kLanes ? attend_few(task) : attend_many(task);
     // A node before `start` sees itself alone, and no other node may touch its slot.
     for (int r = 0; r < task.rows && task.end(r) <= task.start; ++r) {
-      task.values[task.end(r) - 1].read(row, width_);
-      task.out(r).write(row, width_);
+      task.out(r).write(task.values.stage(task.end(r) - 1, 1, row, 0).data, width_);
     }
   }
 
  private:
-  // `queries_` and `sums_` are [rows,step_].
+  // `queries_` and `sums_` are [rows,step_], and the cache is read as it lies. A row's last vector
+  // ends at its last column, so it may repeat some: the query holds 0 for those.
   void attend_few(const Task& task) {
-    const bool in_place = step_ == width_ && task.a.k.stride(3) == 1 && task.a.v.stride(3) == 1;
-    std::fill_n(queries_, task.rows * step_, 0.0f), std::fill_n(sums_, task.rows * step_, 0.0f);
-    for (int r = 0; r < task.rows; ++r)
-      task.read_query(r, queries_ + r * step_), peaks_[r] = -FLT_MAX, totals_[r] = 0;
+    const int whole = step_ - kLanes, repeats = step_ - width_;
+    for (int r = 0; r < task.rows; ++r) {
+      float* query = queries_ + r * step_;
+      task.read_query(r, query);
+      store(query + whole, lane_ids() < repeats ? Floats{} : load(query + width_ - kLanes));
+      peaks_[r] = -FLT_MAX, totals_[r] = 0;
+    }
+    std::fill_n(sums_, task.rows * step_, 0.0f);
 
     for (int64_t slot = task.start, end = task.end(task.rows - 1); slot < end; slot += kKeys) {
       const int count = std::min<int64_t>(kKeys, end - slot);
-      const void *keys[kKeys], *values[kKeys];
-      if (!in_place) {
-        task.keys.stage(slot, count, keys_, step_), task.values.stage(slot, count, values_, step_);
-      }
-      for (int i = 0; i < round_up(count, 4); ++i) {
-        const int key = std::min(i, count - 1);
-        keys[i] = in_place ? task.keys[slot + key].address() : (char*)(keys_ + key * step_);
-        values[i] = in_place ? task.values[slot + key].address() : (char*)(values_ + key * step_);
-      }
-      with_float_type(in_place ? task.a.k.dtype : kFloat32, [&](auto type) {
+      const char *keys[kKeys], *values[kKeys];
+      task.keys.locate(slot, count, keys), task.values.locate(slot, count, values);
+      std::fill(keys + count, keys + round_up(count, 4), keys[0]);
+      with_float_type(task.a.k.dtype, [&](auto type) {
         for (int r = 0; r < task.rows; ++r)
           update_row<decltype(type)>(task, r, slot, count, keys, values);
       });
     }
     for (int r = 0; r < task.rows; ++r) {
       float* sums = sums_ + r * step_;
-      for (int d = 0; d < width_; ++d) sums[d] /= totals_[r];
+      store(sums + width_ - kLanes, load(sums + whole));
+      for (int d = 0; d < width_; d += kLanes) store(sums + d, load(sums + d) / totals_[r]);
       task.out(r).write(sums, width_);
     }
   }
 
   template <class T>
-  void update_row(const Task& task, int r, int64_t slot, int count, const void* const* keys,
-                  const void* const* values) {
+  void update_row(const Task& task, int r, int64_t slot, int count, const char* const* keys,
+                  const char* const* values) {
     const float* query = queries_ + r * step_;
-    const int step = step_;
+    const int64_t step = step_, last = width_ - kLanes;
     for (int i = 0; i < count; i += 4) {
       Floats dots[4] = {};
-      for (int d = 0; d < step; d += kLanes)
+      const auto add = [&](int64_t d, int64_t column) {
         for (int j = 0; j < 4; ++j)
-          dots[j] = fma(load(query + d), load(static_cast<const T*>(keys[i + j]) + d), dots[j]);
-      for (int j = 0; j < 4; ++j) scores_[i + j] = sum_of(dots[j]);
+          dots[j] =
+              fma(load(query + d), load(reinterpret_cast<const T*>(keys[i + j]) + column), dots[j]);
+      };
+      for (int64_t d = 0; d < last; d += kLanes) add(d, d);
+      add(step - kLanes, last);
+      store_sums(scores_ + i, dots);
     }
     store(scores_ + count, splat(-kInfinity));
     for (int64_t node = std::max<int64_t>(slot - task.root, 0); node < slot + count - task.root;
@@ -169,14 +192,15 @@ class Attender {
   }
 
   template <class T, int wide>
-  void add_values(int r, int d, float fade, const void* const* values, int count) {
+  void add_values(int r, int d, float fade, const char* const* values, int count) {
     float* out = sums_ + r * step_ + d;
+    const int64_t last = std::min((wide - 1) * kLanes, width_ - kLanes - d);
     Floats sums[wide];
     for (int j = 0; j < wide; ++j) sums[j] = load(out + j * kLanes) * fade;
     for (int i = 0; i < count; ++i) {
-      const T* value = static_cast<const T*>(values[i]) + d;
+      const T* value = reinterpret_cast<const T*>(values[i]) + d;
       for (int j = 0; j < wide; ++j)
-        sums[j] = fma(splat(scores_[i]), load(value + j * kLanes), sums[j]);
+        sums[j] = fma(splat(scores_[i]), load(value + (j + 1 < wide ? j * kLanes : last)), sums[j]);
     }
     for (int j = 0; j < wide; ++j) store(out + j * kLanes, sums[j]);
   }
@@ -187,7 +211,7 @@ class Attender {
     const int rows = task.rows, padded = round_up(rows), width = width_;
     const auto lanes = [&](int r) { return std::min(kTile, padded - r / kTile * kTile); };
     const auto origin = [&](int r) { return r / kTile * kTile * width + r % kTile; };
-    float row[kMaxWidth];
+    float row[kMaxWidth] = {};
     for (int r = 0; r < padded; ++r) {
       if (r < rows) task.read_query(r, row);
       float* column = queries_ + origin(r);
@@ -200,12 +224,13 @@ class Attender {
 
     for (int64_t slot = task.start, end = task.end(rows - 1); slot < end; slot += kKeys) {
       const int count = std::min<int64_t>(kKeys, end - slot);
-      task.keys.stage(slot, count, keys_, step_), task.values.stage(slot, count, values_, step_);
+      const Matrix keys = task.keys.stage(slot, count, keys_, step_);
+      const Matrix values = task.values.stage(slot, count, values_, step_);
       for (int r = 0; r < rows; r += kTile) {
         const int seen = std::min<int64_t>(count, task.end(std::min(r + kTile, rows) - 1) - slot);
         if (seen <= 0) continue;
-        if (lanes(r) == kTile) update_tile<2>(r, slot - task.root, seen);
-        if (lanes(r) == kLanes) update_tile<1>(r, slot - task.root, seen);
+        if (lanes(r) == kTile) update_tile<2>(r, keys, values, slot - task.root, seen);
+        if (lanes(r) == kLanes) update_tile<1>(r, keys, values, slot - task.root, seen);
       }
     }
     for (int r = 0; r < rows; ++r) {
@@ -215,9 +240,9 @@ class Attender {
     }
   }
 
-  // The staged keys are nodes `first_node` on; a negative node is in the prefix.
+  // The keys are nodes `first_node` on; a negative node is in the prefix.
   template <int wide>
-  void update_tile(int r, int64_t first_node, int count) {
+  void update_tile(int r, Matrix keys, Matrix values, int64_t first_node, int count) {
     float *const scores = scores_, *const sums = sums_ + r * width_;
     const auto at = [](int i, int j) { return (i * wide + j) * kLanes; };
     for (int d = 0; d < width_; d += kRun) {
@@ -225,7 +250,8 @@ class Attender {
         store(scores + at(i, j), d ? load(scores + at(i, j)) + dot : dot);
       };
       const float* panel = queries_ + r * width_ + at(d, 0);
-      multiply<wide>({keys_ + d, step_, 1}, panel, count, std::min(kRun, width_ - d), add);
+      multiply<wide>({keys.data + d, keys.row_step, 1}, panel, count, std::min(kRun, width_ - d),
+                     add);
     }
 
     Floats fades[wide];
@@ -244,9 +270,10 @@ class Attender {
       fades[j] = exp(load(peaks_ + r) - peak);
       store(peaks_ + r, peak), store(totals_ + r, fma(load(totals_ + r), fades[j], total));
     }
-    multiply<wide>({values_, 1, step_}, scores, width_, count, [&](int d, int j, Floats sum) {
-      store(sums + at(d, j), fma(load(sums + at(d, j)), fades[j], sum));
-    });
+    multiply<wide>({values.data, 1, values.row_step}, scores, width_, count,
+                   [&](int d, int j, Floats sum) {
+                     store(sums + at(d, j), fma(load(sums + at(d, j)), fades[j], sum));
+                   });
   }
 
   const int width_, step_;

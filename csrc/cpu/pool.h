@@ -42,30 +42,49 @@ class Pooling {
   }
 
   // The longest prefix of a listed column's neighbors whose mass is at most `budget`.
-  // `mass_of(rank, column)` is asked of those in the row, up to the first that does not fit.
-  template <class Mass>
-  Pool pool(int column, float budget, Mass mass_of) const {
-    return with_index_type(table_.dtype, [&](auto type) {
-      const auto* entries = table_.pointer<decltype(type)>(column - shift_);
-      const int64_t step = table_.stride(1), shift = shift_;
-      const int64_t least = std::max<int64_t>(0, -shift), limit = width_ - shift;
-      double mass = 0;
-      int rank = 0;
-      for (const int end = neighbors(); rank < end; ++rank) {
-        const int64_t entry = entries[rank * step];
-        const double more =
-            entry >= least && entry < limit ? mass + mass_of(rank, entry + shift) : mass;
-        if (!(float(more) <= budget)) break;
-        mass = more;
+  // `masses_of(columns)` weighs a vector of them. `join(masses, bits)` is told which of
+  // those lanes are in the pool and have mass.
+  template <class Masses, class Join>
+  Pool pool(int column, float budget, Masses masses_of, Join join) const {
+    const Tensor entries = table_[column - shift_];
+    const int end = neighbors(), shift = shift_, least = std::max(0, -shift),
+              limit = width_ - shift;
+    double mass = 0;
+    for (int rank = 0; rank < end; rank += kLanes) {
+      const Ints entry = entries_from(entries, rank), inside = (entry >= least) & (entry < limit);
+      const Ints columns = Ints(Words(entry) + shift) & inside;
+      const Floats masses = inside ? masses_of(columns) : Floats{};
+      const unsigned massive = bits_of(masses > 0.0f);
+      const double more = mass + sum_of(masses);
+      if (float(more) <= budget) {
+        join(masses, massive), mass = more;
+        continue;
       }
-      return Pool{mass, rank};
-    });
+      int lane = 0;
+      for (; lane < kLanes && float(mass + masses[lane]) <= budget; ++lane) mass += masses[lane];
+      join(masses, massive & ((1 << lane) - 1));
+      if (lane < kLanes) return {mass, rank + lane};
+    }
+    return {mass, end};
   }
 
   const RuleKind kind;
   const Tensor value;  // [B]: delta or the ratio
 
  private:
+  // -1 stands for what is past the end, or beyond any vocabulary.
+  static Ints entries_from(const Tensor& entries, int rank) {
+    const int lanes = std::min<int64_t>(kLanes, entries.size(0) - rank);
+    if (lanes == kLanes && entries.dtype == kInt32 && entries.stride(0) == 1)
+      return load(reinterpret_cast<const int32_t*>(entries.data) + rank);
+    int32_t some[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int64_t entry = lane < lanes ? entries.integer(rank + lane) : -1;
+      some[lane] = entry == int32_t(entry) ? entry : -1;
+    }
+    return load(some);
+  }
+
   Tensor table_;  // [C,k]; row j and entry j mean column j + shift_
   int64_t shift_;
   int width_;

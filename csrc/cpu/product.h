@@ -37,13 +37,12 @@ inline void multiply_tile(Matrix left, const float* panel, int inner, int first,
 
 // Calls `finish(i, j, sum)` for vector j of each of the product's `rows`. A sum starts at 0, and
 // `term(left entry, panel vector, sum)` adds to it.
-template <int wide, class Term, class Finish>
+template <int wide, int tall, class Term, class Finish>
 inline void multiply(Matrix left, const float* panel, int rows, int inner, const Term& term,
                      const Finish& finish) {
-  constexpr int kTall = wide == 1 ? 8 : 6;  // 16 registers hold the sums and their operands
   int i = 0;
-  for (; i + kTall <= rows; i += kTall)
-    multiply_tile<kTall, wide>(left, panel, inner, i, term, finish);
+  for (; i + tall <= rows; i += tall)
+    multiply_tile<tall, wide>(left, panel, inner, i, term, finish);
   if (i + 4 <= rows) multiply_tile<4, wide>(left, panel, inner, i, term, finish), i += 4;
   for (; i < rows; ++i) multiply_tile<1, wide>(left, panel, inner, i, term, finish);
 }
@@ -51,7 +50,8 @@ inline void multiply(Matrix left, const float* panel, int rows, int inner, const
 template <int wide, class Finish>
 inline void multiply(Matrix left, const float* panel, int rows, int inner, const Finish& finish) {
   const auto term = [](Floats a, Floats b, Floats sum) { return fma(a, b, sum); };
-  multiply<wide>(left, panel, rows, inner, term, finish);
+  // 16 registers hold the sums and their operands.
+  multiply<wide, wide == 1 ? 8 : 6>(left, panel, rows, inner, term, finish);
 }
 
 }  // namespace lantern

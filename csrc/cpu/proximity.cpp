@@ -36,7 +36,7 @@ void measure(const ProximityTable& a, const float* mine, int rows, const float* 
     const auto finish = [=](int i, int j, Floats sum) {
       store(closeness + i * step + c + j * kLanes, -min(sum, splat(FLT_MAX)));  // NaN comes last
     };
-    multiply<2>({mine, a.width, 1}, panels + c * a.width, rows, a.width, term, finish);
+    multiply<2, 4>({mine, a.width, 1}, panels + c * a.width, rows, a.width, term, finish);
   }
 }
 
@@ -76,7 +76,7 @@ void proximity_table(const ProximityTable& a) {
   pack(a, panels);
   // Long codes want many rows for each read of a panel. All threads' distances stay near 64 MB.
   const int block =
-      6 * std::clamp<int64_t>(std::min(a.width / 8, (3 << 20) / step / threads()), 1, 8);
+      4 * std::clamp<int64_t>(std::min(a.width / 8, (4 << 20) / step / threads()), 1, 8);
   parallel_for(a.out.size(0), a.count * a.width, [&](int64_t begin, int64_t end) {
     Buffer<float> mine(block * a.width), closeness(block * step);
     Survivors nearest(a.count);

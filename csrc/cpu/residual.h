@@ -14,7 +14,7 @@ class Residual {
         pooling_(pooling),
         survivor_of_(pooling.neighbors() ? row.width : 0),
         members_(pooling.neighbors()),
-        before_(row.width) {}
+        before_(std::max(row.width, pooling.neighbors())) {}
 
   // Sets r to p, for a row that was just guided.
   void start(const Filters& filters) {
@@ -28,54 +28,55 @@ class Residual {
     return survivor < 0 ? 0 : row_.urn[survivor] / row_.urn.total();
   }
 
-  // Pools a candidate's neighbors under r. A masked candidate has none.
-  Pool pool(int column, double budget) {
-    if (!pooling_.lists(column) || row_.z[column] == -kInfinity) return {};
+  // The mass that a candidate pools under r. A masked candidate pools none.
+  double pool(int column, double budget) {
+    member_count_ = 0;
+    if (!pooling_.lists(column) || row_.z[column] == -kInfinity) return 0;
     if (row_.columns && !mapped_) map_survivors();
-    std::fill_n(members_.data(), pooling_.neighbors(), -1);
-    const double total = row_.urn.total();
     const int32_t* survivor_of = row_.columns ? survivor_of_.data() : nullptr;
-    float* weights = row_.urn.weights();
+    float *const weights = row_.urn.weights(), *const before = before_;
+    int32_t* const members = members_;
     weights[row_.count] = 0;  // for the columns that were cut
-    const auto mass_of = [=, members = members_.data()](int rank, int64_t neighbor) {
-      return weights[members[rank] = survivor_of ? survivor_of[neighbor] : neighbor];
+    Ints survivors = {};
+    int count = 0;
+    const auto masses_of = [&](Ints columns) {
+      return gather(weights, survivors = survivor_of ? gather(survivor_of, columns) : columns);
     };
-    const Pool pool = pooling_.pool(column, budget * total, mass_of);
-    return {pool.mass / total, pool.size};
+    const auto join = [&](Floats masses, unsigned bits) {
+      compress(members + count, survivors, bits), compress(before + count, masses, bits);
+      count += count_bits(bits);
+    };
+    const double total = row_.urn.total();
+    const double mass = pooling_.pool(column, budget * total, masses_of, join).mass;
+    member_count_ = count;
+    return mass / total;
   }
 
-  // Takes out a chosen child, and the `pool` that was last made.
-  void reject(int column, Pool pool) {
+  // Takes out the pool that was last made, and its chosen child.
+  void reject(int column) {
     Urn& urn = row_.urn;
     const int survivor = row_.survivor(column);
     const float own = survivor < 0 ? 0 : urn[survivor];
-    if (pool.mass > 0) {
-      for (int rank = 0; rank < pool.size; ++rank)
-        if (members_[rank] >= 0) before_[members_[rank]] = urn[members_[rank]];
-      clear(pool);
-      urn.recount();
-    }
+    if (member_count_) clear_pool(), urn.recount();
     if (own > 0) urn.remove(survivor);
     if (urn.total() > 0) return;
-    for (int rank = 0; pool.mass > 0 && rank < pool.size; ++rank)
-      if (members_[rank] >= 0) urn.weights()[members_[rank]] = before_[members_[rank]];
+    for (int i = 0; i < member_count_; ++i) urn.weights()[members_[i]] = before_[i];
     if (own > 0) urn.weights()[survivor] = own;
     urn.recount();
   }
 
-  // Takes out the `pool` that was last made, and then d: `drafter`, over the whole row, as shares.
-  void reject(const Urn& drafter, Pool pool) {
+  // Takes out that pool if `pooled`, and then d: the shares of `drafter`, which spans the row.
+  void reject(const Urn& drafter, bool pooled) {
     Urn& urn = row_.urn;
     const int count = row_.count;
     const float total = urn.total(), drafted = drafter.total();
     const float *r = urn.weights(), *q = drafter.weights();
     const int32_t* columns = row_.columns;
     std::copy_n(r, count, before_.data());
-    clear(pool);
+    if (pooled) clear_pool();
     urn.fill(count, [=](int i) {
-      Floats d = load(q + i);
-      for (int lane = 0; columns && lane < std::min(kLanes, count - i); ++lane)
-        d[lane] = q[columns[i + lane]];
+      const Floats d =
+          columns ? gather(q, load(columns + i) & (lane_ids() < count - i)) : load(q + i);
       return max(load(r + i) / total - d / drafted, Floats{});
     });
     if (!(urn.total() > 0)) urn.fill(count, [&](int i) { return load(before_ + i); });
@@ -86,22 +87,25 @@ class Residual {
  private:
   // A binary search for each of a thousand neighbors would cost more than the row did.
   void map_survivors() {
-    std::fill_n(survivor_of_.data(), row_.width, int32_t(row_.count));
-    for (int i = 0; i < row_.count; ++i) survivor_of_[row_.columns[i]] = i;
+    int32_t* const survivor_of = survivor_of_;
+    const int32_t *const columns = row_.columns, count = row_.count;
+    std::fill_n(survivor_of, int{row_.width}, count);
+    for (int i = 0; i < count; ++i) survivor_of[columns[i]] = i;
     mapped_ = true;
   }
 
-  void clear(Pool pool) {
-    float* weights = row_.urn.weights();
-    for (int rank = 0; rank < pool.size; ++rank)
-      if (members_[rank] >= 0) weights[members_[rank]] = 0;
+  void clear_pool() {
+    float* const weights = row_.urn.weights();
+    const int32_t* const members = members_;
+    for (int i = 0, count = member_count_; i < count; ++i) weights[members[i]] = 0;
   }
 
   Row& row_;
   const Pooling& pooling_;
   Buffer<int32_t> survivor_of_;
-  Buffer<int32_t> members_;  // each pooled rank's survivor, or -1 outside the row
-  Buffer<float> before_;     // r, should rounding leave nothing
+  Buffer<int32_t> members_;  // the survivors in the last pool
+  Buffer<float> before_;     // the weights that a rejection changes, should rounding leave nothing
+  int member_count_ = 0;
   bool mapped_ = false;
 };
 

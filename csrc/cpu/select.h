@@ -8,22 +8,40 @@
 
 namespace lantern {
 
-// Copies the values that are at least `floor`, in order, and their columns. Without `columns` a
-// value's column is its index. The outputs may be the inputs. Returns how many were copied.
+// Copies the values that pass `test`, in order, and beside them the lanes of `partner(i)`. It may
+// work in place, and the vector past the values' end must fail the test. Returns how many passed.
+template <class T, class Test, class Partner>
+inline int filter(const float* values, int count, Test test, Partner partner, float* kept_values,
+                  T* kept_partners) {
+  int64_t kept = 0, i = 0;
+  // Loads come first: where a CPU may not guess a store's address, each would wait for the last.
+  const auto step = [&](auto vectors) {
+    Floats x[vectors];
+    decltype(partner(0)) y[vectors];
+    for (int j = 0; j < vectors; ++j, i += kLanes) x[j] = load(values + i), y[j] = partner(i);
+    unsigned bits[vectors];
+    for (int j = 0; j < vectors; ++j) bits[j] = bits_of(test(x[j]));
+    for (int j = 0; j < vectors; ++j) {
+      compress(kept_values + kept, x[j], bits[j]);
+      if (kept_partners) compress(kept_partners + kept, y[j], bits[j]);
+      kept += count_bits(bits[j]);
+    }
+  };
+  while (i + 4 * kLanes <= count) step(std::integral_constant<int, 4>{});
+  while (i < count) step(std::integral_constant<int, 1>{});
+  return kept;
+}
+
+// Copies the values that are at least `floor`, and their columns. Without `columns` a value's
+// column is its index.
 inline int keep_from(float floor, float* values, const int32_t* columns, int count,
                      float* kept_values, int32_t* kept_columns) {
   store(values + count, splat(-kInfinity));
-  const Floats least = splat(std::max(floor, -FLT_MAX));
-  int64_t kept = 0;
-  Ints ids = lane_ids();
-  for (int64_t i = 0; i < count; i += kLanes, ids += kLanes) {
-    const Floats x = load(values + i);
-    const unsigned bits = bits_of(x >= least);
-    compress(kept_columns + kept, columns ? load(columns + i) : ids, bits);
-    compress(kept_values + kept, x, bits);
-    kept += count_bits(bits);
-  }
-  return kept;
+  const auto test = [least = splat(std::max(floor, -FLT_MAX))](Floats x) { return x >= least; };
+  const auto listed = [columns](int i) { return load(columns + i); };
+  const auto counted = [](int i) { return lane_ids() + i; };
+  return columns ? filter(values, count, test, listed, kept_values, kept_columns)
+                 : filter(values, count, test, counted, kept_values, kept_columns);
 }
 
 // A quickselect over vectors, for up to `capacity` values that are not NaN.
@@ -72,15 +90,10 @@ class Selector {
       if (limit <= 0) break;
 
       const Floats side = splat(rise ? 1 : -1), edge = side * pivot;
-      int64_t kept = 0;
-      for (int64_t i = 0; i < count; i += kLanes) {
-        const Floats x = load(values + i);
-        const unsigned bits = bits_of(x * side > edge);
-        if (weighted) compress(weights_ + kept, load(weights + i), bits);
-        compress(values_ + kept, x, bits);
-        kept += count_bits(bits);
-      }
-      values = values_, weights = weights_, count = kept;
+      const auto beyond = [=](Floats x) { return x * side > edge; };
+      const auto weight = [=](int i) { return weighted ? load(weights + i) : Floats{}; };
+      count = filter(values, count, beyond, weight, values_, weighted ? weights_.data() : nullptr);
+      values = values_, weights = weights_;
     }
     return floor;
   }

@@ -32,6 +32,15 @@ class Slots {
     return pages_.integer(slot / page_size_) * page_bytes_ + slot % page_size_ * slot_bytes_;
   }
 
+  // The addresses of `count` slots from `slot` on, where offset 0 is at `origin`.
+  void locate(const char* origin, int64_t slot, int count, const char** addresses) const {
+    for (int i = 0; i < count;) {
+      const int64_t step = slot_bytes_, left = page_size_ - (slot + i) % page_size_;
+      const char* first = origin + offset(slot + i);
+      for (int64_t j = 0; j < left && i < count; ++j) addresses[i++] = first + j * step;
+    }
+  }
+
  private:
   Tensor pages_;
   int64_t request_, page_count_, page_size_, page_bytes_, slot_bytes_;

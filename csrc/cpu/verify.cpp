@@ -84,18 +84,18 @@ class Verifier {
 
       double budget = a_.pooling.budget(b_, own);
       if (bounded) budget = d * std::max(budget - spent, 0.0) / std::max(reach, 1e-30);
-      const Pool pool = residual_.pool(x, budget);
-      const float accept = pool.mass > 0 ? std::min(1.0, (own + pool.mass) / d) : exact;
+      const double mass = residual_.pool(x, budget);
+      const float accept = mass > 0 ? std::min(1.0, (own + mass) / d) : exact;
       if (u < accept && !decision.child) decision = {child, u >= exact};
       spent += reach * (accept - exact), reach *= 1 - accept;
       // BoundedTV goes on past the accepted child, to learn what all the siblings spend.
       if (decision.child && (!bounded || reach == 0 || i + 1 == siblings_)) break;
 
       if (a_.probs) {
-        residual_.reject(drafter_, bounded ? Pool{} : pool);
+        residual_.reject(drafter_, !bounded);
         drafter_.remove(x);
       } else {
-        residual_.reject(x, pool);
+        residual_.reject(x);
       }
     }
     decision.spent = spent;
@@ -131,7 +131,7 @@ class Verifier {
         if (x == best || !a_.pooling.lists(x)) continue;
         if (!weighed) residual_.start(filters_), weighed = true;
         const double own = residual_.at(x);
-        const double mass = residual_.pool(x, a_.pooling.budget(b_, own)).mass;
+        const double mass = residual_.pool(x, a_.pooling.budget(b_, own));
         if (mass > 0 && float(own + mass) >= float(residual_.at(best)))
           relaxed[child] = relaxed[node] + 1;
       }

@@ -21,6 +21,18 @@ decltype(auto) with_index_type(Dtype dtype, const Body& body) {
   return body(int64_t{});
 }
 
+// Copies between arrays that do not overlap, of which one is fp32. Steps are in elements.
+template <class To, class From>
+inline void convert(To* to, int64_t to_step, const From* from, int64_t from_step, int64_t count) {
+  if (to_step == 1 && from_step == 1 && count >= kLanes) {
+    const int64_t last = count - kLanes;  // the last vector may repeat some lanes
+    for (int64_t i = 0; i < last; i += kLanes) store(to + i, load(from + i));
+    return store(to + last, load(from + last));
+  }
+  for (int64_t i = 0; i < count; ++i)
+    to[i * to_step] = from_float<To>(to_float(from[i * from_step]));
+}
+
 // Indices may stop short of the last dimension, and are not checked. A number takes any index.
 struct Tensor : Strided {
   explicit operator bool() const { return given; }
@@ -83,21 +95,13 @@ struct Tensor : Strided {
   // Copies `count` elements of a one-dimensional tensor, from element `first`, to `out`.
   void read(float* out, int64_t count, int64_t first = 0) const {
     with_float_type(dtype, [&](auto type) {
-      const auto* in = pointer<decltype(type)>(first);
-      const int64_t step = strides[0];
-      int64_t i = 0;
-      for (; step == 1 && i + kLanes <= count; i += kLanes) store(out + i, load(in + i));
-      for (; i < count; ++i) out[i] = to_float(in[i * step]);
+      convert(out, 1, pointer<decltype(type)>(first), strides[0], count);
     });
   }
 
   void write(const float* in, int64_t count, int64_t first = 0) const {
     with_float_type(dtype, [&](auto type) {
-      auto* out = pointer<decltype(type)>(first);
-      const int64_t step = strides[0];
-      int64_t i = 0;
-      for (; step == 1 && i + kLanes <= count; i += kLanes) store(out + i, load(in + i));
-      for (; i < count; ++i) out[i * step] = from_float<decltype(type)>(in[i]);
+      convert(pointer<decltype(type)>(first), strides[0], in, 1, count);
     });
   }
 };

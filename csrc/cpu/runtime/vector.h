@@ -278,18 +278,35 @@ inline void compress(T* to, Vector x, unsigned bits) {
 #endif
 }
 
+// `from[index]` for each lane. T is float or int32_t.
+template <class T>
+inline auto gather(const T* from, Ints index) {
+  decltype(load(from)) lanes = {};
+#if defined(LANTERN_AVX512)
+  lanes = decltype(lanes)(_mm512_i32gather_epi32(__m512i(index), from, 4));
+#else
+  // AVX2's own gather is no faster on many CPUs, and far slower on some.
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = from[uint32_t(index[lane])];
+#endif
+  return lanes;
+}
+
 // Within two units in the last place, down to the denormals. exp(-inf) is 0 and exp(0) is 1.
 inline Floats exp(Floats x) {
+  const bool extreme = bits_of(abs(x) > 87.0f);
   const Ints vanishes = x < -104.0f;
-  x = min(splat(89.0f), vanishes ? Floats{} : x);
-  const Floats magic = splat(0x1.8p23f), shifted = fma(x, splat(1.44269504f), magic);
-  const Floats n = shifted - magic;  // x = n ln 2 + r, with ln 2 in two parts
-  const Floats r = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0x1.62e4p-1f), x));
-  Floats series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = fma(series, r, splat(term));
+  if (extreme) x = min(splat(89.0f), vanishes ? Floats{} : x);
+  // x = n ln 2 + r, with ln 2 in two parts. The low bits of `shifted` hold n + 127.
+  const Floats magic = splat(0x1.8p23f + 127), shifted = fma(x, splat(1.44269504f), magic);
+  const Floats n = shifted - magic;
+  const Floats r = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0x1.62e4p-1f), x)), square = r * r;
+  const auto terms = [r](float even, float odd) { return fma(r, splat(1 / odd), splat(1 / even)); };
+  const Floats series = fma(fma(terms(720, 5040), square, terms(24, 120)), square, terms(2, 6));
+  const Floats growth = fma(series, square, r), scale = Floats(Words(shifted) << 23);
+  if (!extreme) return fma(growth, scale, scale);
   const Words power = Words(shifted) - Words(magic) + 254, half = power >> 1;  // 2^n may not fit
-  return vanishes ? Floats{} : series * Floats(half << 23) * Floats((power - half) << 23);
+  return vanishes ? Floats{} : (growth + 1.0f) * Floats(half << 23) * Floats((power - half) << 23);
 }
 
 // Within three units in the last place. log(0) is -inf.

@@ -55,6 +55,24 @@ struct AggregateParams {
   int64_t* count;
 };
 
+// The best k tokens of each row under shared noise.
+struct Kept {
+  View seeds, positions;  // [B], and [B,R] or the root's [B]
+  int k;                  // at most 32
+  int64_t* tokens;        // [B,R,k]
+  float* scores;
+};
+
+struct NoisyTopKParams {
+  Logits logits;
+  Kept kept;
+};
+
+// No rule, uniforms or draft_probs. The scratch is B * (N + 1) words, and is needed unless k is 0.
+struct NoisyVerifyParams : VerifyParams {
+  Kept kept;
+};
+
 struct Place {
   int device;
   void* stream;
@@ -65,5 +83,7 @@ const char* probe(int device);
 const char* verify(const VerifyParams& params, Place place);
 const char* distribution(const DistributionParams& params, Place place);
 const char* aggregate(const AggregateParams& params, Place place);
+const char* noisy_top_k(const NoisyTopKParams& params, Place place);
+const char* verify_with_noise(const NoisyVerifyParams& params, Place place);
 
 }  // namespace lantern

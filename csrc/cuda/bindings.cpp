@@ -47,6 +47,12 @@ Rule rule_of(const py::tuple& t) {
           item<int>(t, 3), item<int>(t, 4), item<int>(t, 5)};
 }
 
+Kept kept_of(const py::tuple& t) {
+  return {view(t, 0), view(t, 1), item<int>(t, 2),
+          reinterpret_cast<int64_t*>(item<uintptr_t>(t, 3)),
+          reinterpret_cast<float*>(item<uintptr_t>(t, 4))};
+}
+
 Place place_of(const py::tuple& t) {
   return {item<int>(t, 0), reinterpret_cast<void*>(item<uintptr_t>(t, 1))};
 }
@@ -80,6 +86,22 @@ PYBIND11_MODULE(_C, module) {
                                          reinterpret_cast<float*>(spent)};
                check("verify", verify(params, place_of(place)));
              });
+
+  module.def("noisy_top_k", [](py::tuple logits, py::tuple kept, py::tuple place) {
+    check("noisy_top_k", noisy_top_k({logits_of(logits), kept_of(kept)}, place_of(place)));
+  });
+
+  module.def("verify_with_noise", [](py::tuple logits, py::tuple kept, py::object tokens,
+                                     py::object parents, int max_depth, int max_children,
+                                     uintptr_t out, uintptr_t scratch, py::tuple place) {
+    NoisyVerifyParams params{};
+    params.logits = logits_of(logits), params.kept = kept_of(kept);
+    params.tokens = view(tokens), params.parents = view(parents);
+    params.max_depth = max_depth, params.max_children = max_children;
+    params.out = reinterpret_cast<int64_t*>(out);
+    params.scratch = reinterpret_cast<unsigned long long*>(scratch);
+    check("verify_with_noise", verify_with_noise(params, place_of(place)));
+  });
 
   module.def("distribution", [](py::tuple logits, int vocabulary, uintptr_t out, py::tuple place) {
     const DistributionParams params{logits_of(logits), vocabulary, reinterpret_cast<float*>(out)};

@@ -125,6 +125,9 @@ inline unsigned __float2uint_rn(float x) { return static_cast<unsigned>(std::nea
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline void __syncwarp() { host::exchange(0); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };

@@ -3,6 +3,7 @@
 import torch
 
 import lantern_kernels as lk
+from lantern_kernels.ops import noisy, recall
 
 STATIC = lk.Tree([-1, 0, 0, 1, 1])
 
@@ -41,6 +42,31 @@ def verify_each_its_own(backend, logits, uncond, q, tokens, parents, uniforms, t
 
 def verify_greedy_chain(backend, logits, uncond, q, tokens, parents, uniforms, table, mixed):
     return _fields(lk.verify(logits, tokens, temperature=0, backend=backend))
+
+
+def verify_with_noise(backend, logits, uncond, q, tokens, parents, uniforms, table, mixed):
+    options = {"seeds": table[0, :2], "position": table[1, :2], "keep": 2, "temperature": mixed}
+    out = noisy.verify_with_noise(logits, tokens, parents, top_k=3, backend=backend, **options)
+    return *_fields(out), out.top_tokens, out.top_scores
+
+
+def noisy_top_k(backend, logits, uncond, q, tokens, parents, uniforms, table, mixed):
+    options = {"uncond_logits": uncond, "cfg_scale": 2.0, "token_range": (1, 12)}
+    return noisy.noisy_top_k(logits, table[0, :2], parents, 3, backend=backend, **options)
+
+
+def _recall_inputs():
+    memory = [torch.randint(4, size).int() for size in ((2, 8, 32), (2, 32, 8))]
+    scores = torch.randn(2, 32, 8).sort(descending=True).values
+    return *memory, scores, torch.randint(4, (2, 9)), torch.randint(1, 4, (2,))
+
+
+def grow_and_remember(backend, keys, choices, scores, image, count):
+    memory = recall.Memory(keys.clone(), choices.clone(), scores.clone())
+    shape = {"length": 9, "row": 3, "nodes": 5, "spine": 2, "forced": image[0] - 3}
+    tree = recall.grow_tree(memory, image, count, **shape, backend=backend)
+    top = choices[:, :5].long(), scores[:, :5]
+    return *tree, recall.remember(memory, tree, *top, count, backend=backend), *memory
 
 
 def distribution(backend, logits, uncond, q):
@@ -86,6 +112,9 @@ INPUTS = {
     verify_static: _verify_inputs,
     verify_each_its_own: _verify_inputs,
     verify_greedy_chain: _verify_inputs,
+    verify_with_noise: _verify_inputs,
+    noisy_top_k: _verify_inputs,
+    grow_and_remember: _recall_inputs,
     distribution: _logits,
     aggregate: _verify_inputs,
     sample: lambda: (torch.rand(2, 9), torch.rand(2, 3)),
@@ -101,6 +130,7 @@ INPUTS = {
     compact_cache: lambda: (torch.randn(2, 2, 1, 300, 4), torch.randint(-1, 5, (2, 5)), _lengths()),
 }
 _IN_CUDA = (verify_static, verify_each_its_own, verify_greedy_chain, distribution, aggregate)
+_IN_CUDA += (verify_with_noise, noisy_top_k)
 PAIRS = [
     (call, name)
     for call in INPUTS

@@ -14,6 +14,7 @@ from triton.runtime.jit import JITFunction
 
 import lantern_kernels as lk
 from lantern_kernels import backends
+from lantern_kernels.ops import noisy, recall
 
 
 class Absent:
@@ -28,6 +29,20 @@ class Absent:
 
     def get_current_stream(self, device):
         return 0
+
+
+def shared_noise_calls():
+    on, logits = {"backend": "triton"}, torch.empty(2, 64, 16384, dtype=torch.bfloat16)
+    guided, index = {"uncond_logits": logits, "cfg_scale": 3.0}, torch.zeros(2, 64).long()
+    noise = {"seeds": index[:, 0], "position": index[:, 0], **on}
+    verdict = noisy.verify_with_noise(logits, index, index, keep=8, **noise, **guided)
+    noisy.verify_with_noise(logits[:, :1, :2], index[:, :1], token_range=(1, 2), **noise)
+    noisy.noisy_top_k(logits[:, :1, :100], index[:, 0], index[:, :1], 1, **on)
+    memory = recall.empty_memory(2, 64, "cpu")
+    for forced, steps in [(None, index[:, 0]), (index[0], None)]:
+        shape = {"length": 64, "row": 8, "nodes": 64, "spine": 1, "forced": forced}
+        tree = recall.grow_tree(memory, index, index[:, 0], **shape, **on)
+        recall.remember(memory, tree, verdict.top_tokens, verdict.top_scores, steps, **on)
 
 
 def calls():
@@ -94,6 +109,7 @@ def main(capability):
 
     JITFunction.run = compile_only
     calls()
+    shared_noise_calls()
 
 
 if __name__ == "__main__":

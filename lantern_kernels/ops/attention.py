@@ -1,5 +1,6 @@
 """Attention from a tree's nodes to a cached prefix and their own ancestors."""
 
+import numbers
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from .. import checks
 from ..reference import attention as reference
 from ..tree import Tree
 from . import library
-from .slots import slot
+from .slots import count_slots, heads_first, slot
 
 
 def _fake(q: Tensor, *_: Any) -> Tensor:
@@ -28,9 +29,13 @@ def tree_attention(
     *,
     start: int | Tensor | None = None,
     scale: float | None = None,
+    page_table: Tensor | None = None,
+    layout: str = "HND",
     backend: str = "auto",
 ) -> Tensor:
     """Each node attends to slots `start` to `prefix_len` - 1, its ancestors and itself.
+
+    Ancestors count only from slot `start` on, so a left-padded prompt can be passed as a chain.
 
     Args:
         q: [B,H,M,D], for the last M of the tree's N nodes. D is at most 256.
@@ -39,6 +44,10 @@ def tree_attention(
         prefix_len, start: ints, or [B] tensors that are read on the device. A tree that does not
             fit in S slots raises for an int, and gives that request NaN for a tensor.
         scale: D ** -0.5 by default.
+        page_table: int [B,P], for k and v of shape [pages,Hkv,page size,D]. Slot s of request b is
+            entry s % size of page `page_table[b, s // size]`. A page that does not exist gives
+            that request NaN, unless it lies before `start` or after the tree.
+        layout: "NHD" if k and v have their slots before their heads.
 
     Returns [B,H,M,D], laid out so that `.transpose(1, 2)` is contiguous.
     """
@@ -46,22 +55,25 @@ def tree_attention(
     batch, heads, queries, width = q.shape
     checks.size("q", "columns a head", width, 256)
     checks.tensor("k", k, (q.dtype,), layout="[B,Hkv,S,D]")
-    _, kv_heads, slots, _ = k.shape
-    checks.tensor("k", k, (q.dtype,), (batch, kv_heads, slots, width), q.device)
+    checks.tensor("k", k, (q.dtype,), (*k.shape[:3], width), q.device)
     checks.tensor("v", v, (q.dtype,), k.shape, q.device)
+    k, v = heads_first(k, layout), heads_first(v, layout)
+    kv_heads, slots = k.shape[1], count_slots("k", k, page_table, batch)
     if not kv_heads or not heads or heads % kv_heads:
-        raise ValueError(f"q's {heads} heads must be a multiple of k's {kv_heads}")
+        raise ValueError(f"q's {heads} heads must be a multiple of k's {kv_heads} ({layout=})")
     if not isinstance(tree, Tree):
         raise TypeError(f"tree must be a Tree, not {type(tree).__name__}")
     tree = tree._serve("tree", batch, q.device)
     nodes = tree.parents.shape[-1]
     checks.size("q", "queries for this tree", queries, nodes)
-    prefixes, prefix = slot("prefix_len", prefix_len, batch, q.device)
-    starts, first = slot("start", 0 if start is None else start, batch, q.device)
-    if prefixes is None and prefix + nodes > slots:
+    prefix = slot("prefix_len", prefix_len, batch, q.device)
+    first = slot("start", 0 if start is None else start, batch, q.device)
+    if not isinstance(prefix, Tensor) and prefix + nodes > slots:
         raise ValueError(f"prefix_len {prefix} and {nodes} nodes pass the cache's {slots} slots")
+    if scale is not None and not isinstance(scale, (float, int, numbers.Real)):
+        raise TypeError(f"scale must be a number, not {type(scale).__name__}")
     limit = checks.MAX_FLOAT
     scale = width**-0.5 if scale is None else checks.number("scale", scale, -limit, limit, "finite")
     ancestors = tree.ancestors.expand(batch, -1, -1)
-    out = _call(q, k, v, ancestors, prefixes, prefix, starts, first, scale, backend)
+    out = _call(q, k, v, ancestors, prefix, first, scale, page_table, backend)
     return out.transpose(1, 2)

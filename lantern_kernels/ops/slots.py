@@ -1,15 +1,40 @@
-"""Positions in a KV cache, given for all requests or for each."""
+"""Checks on the arguments that say where a request's slots lie in a KV cache."""
 
 import torch
 from torch import Tensor
 
 from .. import checks
 
+MAX_SLOTS = 2**30
 
-def slot(
-    name: str, value: int | Tensor, batch: int, device: torch.device
-) -> tuple[Tensor | None, int]:
+
+def slot(name: str, value: int | Tensor, batch: int, device: torch.device) -> int | Tensor:
     if isinstance(value, Tensor):
         checks.tensor(name, value, checks.INDICES, (batch,), device)
-        return value, 0
-    return None, checks.integer(name, value, 0, 2**30)
+        return value
+    return checks.integer(name, value, 0, MAX_SLOTS)
+
+
+def heads_first(cache: Tensor, layout: str) -> Tensor:
+    """A view of `cache` that ends in [heads, slots, D]."""
+    if layout not in ("HND", "NHD"):
+        raise ValueError(f"layout must be 'HND' or 'NHD', not {layout!r}")
+    return cache if layout == "HND" else cache.transpose(-3, -2)
+
+
+def count_slots(name: str, cache: Tensor, page_table: Tensor | None, batch: int) -> int:
+    """The slots that each request has in `cache`, which is laid out heads first."""
+    if page_table is None:
+        if cache.shape[-4] != batch:
+            raise ValueError(
+                f"{name} must hold {batch} requests, not {cache.shape[-4]}; "
+                "a cache of pages needs page_table"
+            )
+        return cache.shape[-2]
+    checks.tensor("page_table", page_table, checks.INDICES, layout="[B,pages]")
+    columns = page_table.shape[1]
+    checks.tensor("page_table", page_table, checks.INDICES, (batch, columns), cache.device)
+    checks.size(name, "pages", cache.shape[-4], 2**31 - 1)
+    checks.size(name, "slots a page", cache.shape[-2], MAX_SLOTS)
+    checks.size("page_table", "columns", columns, MAX_SLOTS // cache.shape[-2])
+    return columns * cache.shape[-2]

@@ -5,14 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .mode import may_read
+from .slots import locate, per_request
 from .tree import unpack
-
-
-def per_request(values: Tensor | None, value: int, like: Tensor) -> Tensor:
-    """int64 [B,1]."""
-    if values is None:
-        return torch.full((like.shape[0], 1), value, dtype=torch.int64, device=like.device)
-    return values.long()[:, None]
 
 
 def tree_attention(
@@ -20,32 +14,37 @@ def tree_attention(
     k: Tensor,
     v: Tensor,
     ancestors: Tensor,
-    prefixes: Tensor | None,
-    prefix: int,
-    starts: Tensor | None,
-    start: int,
+    prefix: int | Tensor,
+    start: int | Tensor,
     scale: float,
+    pages: Tensor | None,
 ) -> Tensor:
+    """k and v are [B,Hkv,S,D], or [pages,Hkv,page size,D] with `pages`. Returns [B,M,H,D]."""
     batch, heads, queries, width = q.shape
-    nodes, used = ancestors.shape[1], k.shape[2]
+    nodes, used = ancestors.shape[1], k.shape[2] * (1 if pages is None else pages.shape[1])
     if batch == 0 or nodes > used:
         return q.new_full((batch, queries, heads, width), torch.nan)
-    root = per_request(prefixes, prefix, q)
+    root, first = per_request(prefix, q), per_request(start, q)
     fits = (root >= 0) & (root <= used - nodes)
     root = torch.where(fits, root, 0)
-    if prefixes is None:
+    if not isinstance(prefix, Tensor):
         used = prefix + nodes
     elif may_read(root):
         used = int(root.max()) + nodes
 
     slots = torch.arange(used, device=q.device)
     node = slots - root  # [B,S]
-    before, within = (node < 0) & (slots >= per_request(starts, start, q)), node.clamp(0, nodes - 1)
-    in_tree = node == within
+    filled = (slots >= first) & (node < nodes)
     related = unpack(ancestors)[:, nodes - queries :]
-    related = related.gather(2, within[:, None].expand(-1, queries, -1))
-    seen = before[:, None] | (in_tree[:, None] & related)
-    k, v = k[:, :, :used].float(), v[:, :, :used].float()
+    related = related.gather(2, node.clamp(0, nodes - 1)[:, None].expand(-1, queries, -1))
+    seen = filled[:, None] & ((node < 0)[:, None] | related)
+    if pages is None:
+        k, v = k[:, :, :used].float(), v[:, :, :used].float()
+    else:
+        page, entry, found = locate(k, pages, slots.expand(batch, -1))
+        fits = fits & (found | ~filled).all(1, keepdim=True)
+        k, v = (x[page, :, entry].transpose(1, 2).float() for x in (k, v))
+        v = torch.where((found | (node < 0) | (node >= nodes))[:, None, :, None], v, torch.nan)
 
     def attend(k: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(
@@ -56,7 +55,12 @@ def tree_attention(
     # copies the cache, so a CPU first looks whether it must.
     out = attend(k, v) if may_read(q) else None
     if out is None or out.sum().isnan():
-        filled = (before | in_tree)[:, None, :, None]
-        out = attend(torch.where(filled, k, 0.0), torch.where(filled, v, 0.0))
+        kept = filled[:, None, :, None]
+        out = attend(torch.where(kept, k, 0.0), torch.where(kept, v, 0.0))
+    own = (root + torch.arange(nodes - queries, nodes, device=q.device))[:, None, :, None]
+    alone = own < first[..., None, None]  # a node before `start` sees only itself
+    if not may_read(alone) or alone.any():
+        values = v.gather(2, own.expand(-1, v.shape[1], -1, width))
+        out = torch.where(alone, values.repeat_interleave(heads // v.shape[1], 1), out)
     out = torch.where(fits[..., None, None], out.transpose(1, 2), torch.nan)
     return out.to(q.dtype).contiguous()

@@ -4,6 +4,7 @@ The heads that share a KV head share a tile of queries, so keys are read once. L
 on the device and the splits divide what is in use, so one graph serves a growing prefix.
 """
 
+import functools
 import math
 
 import torch
@@ -15,37 +16,48 @@ from triton.language import constexpr, tensor
 from .. import backends
 from . import launch, ticket
 from .row import INF, LOG2_E
+from .slots import locate, slot_arguments, slot_of
+
+_MOST_SPLITS = 8
 
 
 @triton.jit
-def _tiles(
-    cache: tensor, strides: tl.tuple, request: tensor, head: tensor, first: tensor,
-    keys: tensor, columns: tensor, UNIT: constexpr,
-) -> tuple:  # fmt: skip
-    """The first tile's address, the step to the next, and 32-bit offsets, which save registers."""
-    cache += (request * strides[0] + head * strides[1] + first * strides[2]) * UNIT
-    step = tl.full((), keys.shape[0] * UNIT, tl.int64) * strides[2]
-    return cache, step, (keys * strides[2] * UNIT)[:, None] + (columns * strides[3])[None, :]
+def _gather(
+    cache: tensor, strides: tl.tuple, page: tensor, entry: tensor, columns: tensor, UNIT: constexpr
+) -> tensor:
+    """The addresses of one head's rows, each in a page of its own."""
+    rows = (page * strides[0] + entry * strides[2]) * UNIT
+    return cache + rows[:, None] + columns.to(tl.int64)[None, :] * strides[3]
 
 
 @triton.jit
-def _absorb(scores: tensor, values: tensor, peak: tensor, total: tensor, out: tensor) -> tuple:
-    """One step of the running softmax, in base 2."""
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-    out = tl.dot(weights.to(values.dtype), values, out * fade[:, None], input_precision="ieee")
-    return higher, total * fade + tl.sum(weights, 1), out
+def _tile(
+    cache: tensor, strides: tl.tuple, request: tensor, slot: tensor, keys: tensor,
+    columns: tensor, UNIT: constexpr,
+) -> tensor:  # fmt: skip
+    """The addresses of one head's rows from `slot` on. Offsets of 32 bits save registers."""
+    cache += (request * strides[0] + slot * strides[2]) * UNIT
+    return cache + ((keys * strides[2] * UNIT)[:, None] + (columns * strides[3])[None, :])
 
 
 @triton.jit
-def _related(words: tensor, node: tensor, lowest: tensor, count: tensor) -> tensor:
-    """bool [queries,keys] from each query's ancestor `words`. Keys span few words: load those."""
-    bits = tl.zeros((words.shape[0], node.shape[0]), tl.int32)
-    for offset in tl.static_range(node.shape[0] // 32 + 1):
-        word = (tl.maximum(lowest, 0) >> 5) + offset
-        loaded = tl.load(words + word, word < count, other=0)
-        bits = tl.where((node >> 5 == word)[None, :], loaded[:, None], bits)
-    return (node < 0)[None, :] | (((bits >> (node & 31)[None, :]) & 1) != 0)
+def _word(words: tensor, index: tensor, count: tensor) -> tensor:
+    """Each query's bits for nodes 32 * index and up. Nodes below 0 are the prefix, all visible."""
+    loaded = tl.load(words + index, (index >= 0) & (index < count), other=0)
+    return tl.where(index < 0, -1, loaded).to(tl.uint32)
+
+
+@triton.jit
+def _related(words: tensor, lowest: tensor, count: tensor, KEYS: constexpr) -> tensor:
+    """bool [queries,KEYS] from each query's ancestor `words`, for the nodes from `lowest` on."""
+    keys = tl.arange(0, KEYS)[None, :]
+    bits = tl.zeros((words.shape[0], KEYS), tl.uint32)
+    low = _word(words, lowest >> 5, count)
+    for part in tl.static_range(KEYS // 32):
+        high = _word(words, (lowest >> 5) + part + 1, count)
+        window = ((high.to(tl.uint64) << 32) | low) >> (lowest & 31).to(tl.uint64)
+        bits, low = tl.where(keys // 32 == part, window.to(tl.uint32)[:, None], bits), high
+    return (bits & (1 << (keys % 32)).to(tl.uint32)) != 0
 
 
 @triton.jit
@@ -66,70 +78,81 @@ def _merge(partials: tensor, cells: tensor, rows: tensor, real: tensor, SPLITS: 
     return total, out
 
 
-@triton.jit(do_not_specialize=["prefix", "start", "slots", "nodes"])
+@triton.jit(do_not_specialize=["prefix", "start", "slots", "nodes", "page_count", "kv_heads"])
 def attention_kernel(
     result: tensor, partials: tensor, tickets: tensor,
     q: tensor, q_strides: tl.tuple, k: tensor, k_strides: tl.tuple, v: tensor, v_strides: tl.tuple,
     ancestors: tensor, ancestor_strides: tl.tuple,
-    prefixes: tensor, prefix_stride: tensor, prefix: tensor, starts: tensor,
-    start_stride: tensor, start: tensor,
+    pages: tensor, page_strides: tl.tuple, page_count: tensor,
+    prefixes: tensor, prefix_stride: tensor, prefix: tensor,
+    starts: tensor, start_stride: tensor, start: tensor,
     scale: tensor, kv_heads: tensor, queries: tensor, nodes: tensor, slots: tensor,
-    GROUP: constexpr, WIDTH: constexpr, UNIT: constexpr, SPLITS: constexpr,
+    GROUP: constexpr, WIDTH: constexpr, UNIT: constexpr, PAGE: constexpr, SPLITS: constexpr,
     ROWS: constexpr, KEYS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """The first three of k's and v's strides are in UNITs, which tells Triton their alignment."""
-    program, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    program, split = tl.program_id(0), tl.program_id(1)
     if SPLITS > 1:
         seen = ticket.peek(tickets + program)
     tiles = tl.cdiv(GROUP * queries, ROWS)
-    request, kv_head = program // tiles // kv_heads, program // tiles % kv_heads
+    request = (program // tiles // kv_heads).to(tl.int64)
+    kv_head = (program // tiles % kv_heads).to(tl.int64)
     rows, keys, columns = tl.arange(0, ROWS), tl.arange(0, KEYS), tl.arange(0, COLUMNS)
-    row = (program % tiles).to(tl.int32) * ROWS + rows
+    row = program % tiles * ROWS + rows
     real, used = row < GROUP * queries, (columns < WIDTH)[None, :]
-    head, query = kv_head * GROUP + row // queries, (row % queries).to(tl.int64)
+    head, query = kv_head * GROUP + row // queries, row % queries
+    node = nodes - queries + query
+    k, v = k + kv_head * k_strides[1] * UNIT, v + kv_head * v_strides[1] * UNIT
+    if PAGE:
+        table = pages + request * page_strides[0], page_strides[1], page_count
 
-    root, first = tl.full((), prefix, tl.int64), tl.full((), start, tl.int64)
-    if prefixes is not None:
-        root = tl.load(prefixes + request * prefix_stride).to(tl.int64)
-    if starts is not None:
-        first = tl.load(starts + request * start_stride).to(tl.int64)
+    root = slot_of(prefixes, prefix_stride, prefix, request)
     fits = (root >= 0) & (root <= slots - nodes)
-    first = tl.where(fits, tl.minimum(tl.maximum(first, 0), root), 0)
-    before = tl.where(fits, root - first, 0).to(tl.int32)  # keys in the prefix
-    blocks = tl.where(fits, tl.cdiv(before + nodes, KEYS), 0)
-    begin, end = blocks * split // SPLITS, blocks * (split + 1) // SPLITS
-    whole = tl.minimum(tl.maximum(before // KEYS, begin), end)
+    root = tl.where(fits, root, 0)
+    first = tl.minimum(tl.maximum(slot_of(starts, start_stride, start, request), 0), root + nodes)
+    before = tl.where(fits, root - first, 0).to(tl.int32)  # keys in the prefix; may be negative
+    count = tl.where(fits, before + nodes, 0)
+    # The last split, which has the tree to mask, never gets more than another.
+    blocks = tl.cdiv(count, KEYS)
+    begin, end = tl.cdiv(blocks * split, SPLITS), tl.cdiv(blocks * (split + 1), SPLITS)
 
-    q += request * q_strides[0] + (head * q_strides[1] + query * q_strides[2])[:, None]
-    tile = tl.load(
-        q + columns.to(tl.int64)[None, :] * q_strides[3], real[:, None] & used, other=0.0
-    )
-    k, k_step, k_cells = _tiles(k, k_strides, request, kv_head, first, keys, columns, UNIT)
-    v, v_step, v_cells = _tiles(v, v_strides, request, kv_head, first, keys, columns, UNIT)
+    q += request * q_strides[0] + (head * q_strides[1] + query.to(tl.int64) * q_strides[2])[:, None]
+    q += columns.to(tl.int64)[None, :] * q_strides[3]
+    tile = tl.load(q, real[:, None] & used, other=0.0)
+    words = ancestors + request * ancestor_strides[0] + node.to(tl.int64) * ancestor_strides[1]
 
-    rate = scale * LOG2_E
     peak = tl.full((ROWS,), -1e30, tl.float32)  # finite: a split may hold no key that a node sees
     total, out = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for block in range(begin, whole):
-        key = tl.load(k + block * k_step + k_cells, used, other=0.0)
-        scores = tl.dot(tile, tl.trans(key), input_precision="ieee") * rate
-        value = tl.load(v + block * v_step + v_cells, used, other=0.0)
-        peak, total, out = _absorb(scores, value, peak, total, out)
-    words = ancestors + request * ancestor_strides[0]
-    words += (nodes - queries + query) * ancestor_strides[1]
-    for block in tl.range(whole, end, num_stages=1):
-        lowest = block * KEYS - before
-        filled = used & (lowest + keys < nodes)[:, None]  # the slots after the tree may hold NaN
-        key = tl.load(k + block * k_step + k_cells, filled, other=0.0)
-        value = tl.load(v + block * v_step + v_cells, filled, other=0.0)
-        scores = tl.dot(tile, tl.trans(key), input_precision="ieee") * rate
-        scores = tl.where(_related(words, lowest + keys, lowest, tl.cdiv(nodes, 32)), scores, -INF)
-        peak, total, out = _absorb(scores, value, peak, total, out)
+    lost = tl.zeros((KEYS,), tl.int32)
+    for block in range(begin, end):
+        slot = first + block * KEYS
+        filled = keys < count - block * KEYS  # the slots after the tree may hold NaN
+        if PAGE:
+            page, entry, found = locate(table, slot + keys, filled, PAGE)
+            lost, filled = lost | (filled & ~found).to(tl.int32), found
+            k_cells = _gather(k, k_strides, page, entry, columns, UNIT)
+            v_cells = _gather(v, v_strides, page, entry, columns, UNIT)
+        else:
+            k_cells = _tile(k, k_strides, request, slot, keys, columns, UNIT)
+            v_cells = _tile(v, v_strides, request, slot, keys, columns, UNIT)
+        key = tl.load(k_cells, filled[:, None] & used, other=0.0)
+        value = tl.load(v_cells, filled[:, None] & used, other=0.0)
+        scores = tl.dot(tile, tl.trans(key), input_precision="ieee") * (scale * LOG2_E)
+        if (block + 1) * KEYS > before:
+            related = _related(words, block * KEYS - before, tl.cdiv(nodes, 32), KEYS)
+            scores = tl.where(related, scores, -INF)
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        out = tl.dot(weights.to(value.dtype), value, out * fade[:, None], input_precision="ieee")
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+    if PAGE:
+        fits = fits & (tl.max(lost) == 0)
+    total = tl.where(fits, total, float("nan"))
 
     last = split == 0
     if SPLITS > 1:
         size: constexpr = ROWS * (COLUMNS + 2)
-        partials += program * (SPLITS * size)
+        partials += program.to(tl.int64) * (SPLITS * size)
         cells, mine = rows[:, None] * COLUMNS + columns[None, :], partials + split * size
         tl.store(mine + cells, out, real[:, None])
         tl.store(mine + ROWS * COLUMNS + rows, peak, real)
@@ -139,8 +162,37 @@ def attention_kernel(
             total, out = _merge(partials, cells, rows, real, SPLITS)
     if last:
         place = ((request * queries + query) * (kv_heads * GROUP) + head) * WIDTH
-        out = tl.where(fits, out / total[:, None], float("nan"))
-        tl.store(result + place[:, None] + columns[None, :], out, real[:, None] & used)
+        outputs = result + place[:, None] + columns[None, :]
+        alone = real & (node < -before)  # a node before `start` sees only itself
+        tl.store(outputs, out * (1 / total)[:, None], (real & ~alone)[:, None] & used)
+        if before < 0:
+            own_page, own_entry, readable = request + tl.zeros_like(node), root + node, alone
+            if PAGE:
+                own_page, own_entry, readable = locate(table, own_entry, alone, PAGE)
+            sources = _gather(v, v_strides, own_page, own_entry, columns, UNIT)
+            own = tl.load(sources, (readable & (total == total))[:, None] & used, float("nan"))
+            tl.store(outputs, own, alone[:, None] & used)
+
+
+@functools.cache
+def _splits(programs: int, multiprocessors: int, lengths: int) -> int:
+    """The split of `lengths` times 256 keys that leaves the busiest multiprocessor least to do."""
+
+    def cost(splits: int) -> float:  # starting and merging a split costs about 128 keys
+        return triton.cdiv(programs * splits, multiprocessors) * (lengths / splits + 0.5)
+
+    return min(range(1, min(lengths, _MOST_SPLITS) + 1), key=cost, default=1)
+
+
+def _tiling(q: Tensor, columns: int) -> tuple[int, int, int, int]:
+    """Queries and keys in a tile, stages and warps. They fit the 99 KB of the smallest GPUs."""
+    if q.dtype == torch.float32:
+        return (32, 32, 2, 4 if columns <= 64 else 8) if columns <= 128 else (16, 32, 1, 8)
+    if columns > 128:
+        return 64, 32, 2, 8
+    # Before sm_90 a product's operands pass through registers, and 64 wide keys would spill.
+    narrow = columns == 128 and launch.capability(q.device) != 90
+    return (64, 32, 4, 4) if narrow else (64, 64, 3, 4)
 
 
 def tree_attention(
@@ -148,45 +200,42 @@ def tree_attention(
     k: Tensor,
     v: Tensor,
     ancestors: Tensor,
-    prefixes: Tensor | None,
-    prefix: int,
-    starts: Tensor | None,
-    start: int,
+    prefix: int | Tensor,
+    start: int | Tensor,
     scale: float,
+    pages: Tensor | None,
 ) -> Tensor:
     if q.is_cpu and q.dtype == torch.bfloat16:  # the interpreter's bf16 products are wrong
-        rest = ancestors, prefixes, prefix, starts, start, scale
+        rest = ancestors, prefix, start, scale, pages
         return tree_attention(q.float(), k.float(), v.float(), *rest).bfloat16()
     batch, heads, queries, width = q.shape
-    kv_heads, slots, nodes = k.shape[1], k.shape[2], ancestors.shape[1]
+    kv_heads, slots, nodes, page = k.shape[1], k.shape[2], ancestors.shape[1], 0
+    if pages is None:
+        k, v = (x if max(x.stride()[2:]) < 2**22 else x.contiguous() for x in (k, v))  # see _tile
+    else:
+        page, slots = slots, slots * pages.shape[1]
     group, columns = heads // kv_heads, max(16, triton.next_power_of_2(width))
-    # The tiles fit the 99 KB of shared memory that the smallest supported GPUs have.
-    rows, keys, stages = (64, 64, 3) if columns <= 128 else (64, 32, 2)
-    if q.dtype == torch.float32:
-        rows, keys, stages = (32, 32, 2) if columns <= 128 else (16, 32, 1)
+    rows, keys, stages, warps = _tiling(q, columns)
     rows = min(rows, max(16, triton.next_power_of_2(group * queries)))
     programs = batch * kv_heads * triton.cdiv(group * queries, rows)
-    longest = slots if prefixes is not None else prefix + nodes
-    idle = backends.multiprocessors(q.device) // max(programs, 1)
-    splits = max(1, min(idle, triton.cdiv(longest, 256), 8))
+    longest = slots if isinstance(prefix, Tensor) else prefix + nodes
+    splits = _splits(programs, backends.multiprocessors(q.device), triton.cdiv(longest, 256))
 
     result = q.new_empty((batch, queries, heads, width))
     partials = tickets = None
     if splits > 1:
         partials = q.new_empty(programs * splits * rows * (columns + 2), dtype=torch.float32)
         tickets = q.new_empty(programs, dtype=torch.int64)
-    k, v = (x if max(x.stride()[2:]) < 2**22 else x.contiguous() for x in (k, v))  # see _tiles
     unit = math.gcd(8, *k.stride()[:3], *v.stride()[:3])
     k_strides, v_strides = ((*(s // unit for s in x.stride()[:3]), x.stride(3)) for x in (k, v))
     ancestors = ancestors if ancestors.stride(2) == 1 else ancestors.contiguous()
     with launch.on_device(q):
         attention_kernel[programs, splits](
             result, partials, tickets, q, q.stride(), k, k_strides, v, v_strides,
-            ancestors, ancestors.stride()[:2],
-            prefixes, 0 if prefixes is None else prefixes.stride(0), prefix,
-            starts, 0 if starts is None else starts.stride(0), start,
+            ancestors, ancestors.stride()[:2], *launch.strided(pages, 2), k.shape[0],
+            *slot_arguments(prefix), *slot_arguments(start),
             scale, kv_heads, queries, nodes, slots,
-            group, width, unit, splits, rows, keys, columns,
-            num_warps=4 if columns * q.element_size() <= 256 else 8, num_stages=stages,
+            group, width, unit, page, splits, rows, keys, columns,
+            num_warps=warps, num_stages=stages,
         )  # fmt: skip
     return result

@@ -1,5 +1,6 @@
 """What the launchers share."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,13 @@ def on_device(tensor: Tensor) -> Iterator[None]:
     """Triton launches on the current device. Its interpreter would warn of every masked -inf."""
     with torch.cuda.device(tensor.device) if tensor.is_cuda else np.errstate(all="ignore"):
         yield
+
+
+@functools.cache
+def capability(device: torch.device) -> int:
+    """Such as 80 for an A100. Interpreted on a CPU, kernels take an H100's tiles."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+    return 10 * major + minor
 
 
 def strided(tensor: Tensor | None, ndim: int) -> tuple[Tensor | None, tuple[int, ...]]:

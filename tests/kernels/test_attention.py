@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import lantern_kernels as lk
 from support.cases import FLOATS, random_parents, scatter
+from support.pages import ENGINES, paginate
 
 
 def visible(parents, prefix, start, queries, slots):
@@ -15,7 +16,7 @@ def visible(parents, prefix, start, queries, slots):
     for node in range(len(parents)):
         above = node
         while above >= 0:
-            seen[node, prefix + above] = True
+            seen[node, prefix + above] = prefix + above >= start or above == node
             above = parents[above]
     return seen[-queries:]
 
@@ -96,23 +97,83 @@ def test_lengths_that_do_not_fit(slots, fused_or_reference, device):
         lk.tree_attention(q, k, k, tree, slots - 2, backend=fused_or_reference)
 
 
-@pytest.mark.parametrize("word", [0, -1, 0x7FB5C3A96E1D8400 ^ 512, 1])
-def test_split_counters_need_no_zeroing(word, backend, device, monkeypatch):
-    """Fresh memory is filled with a chosen word, here and in `verify`'s block per node."""
+def test_a_left_padded_prefill(fused_or_reference, device):
+    v = torch.tensor([100.0, 1, 1], device=device).view(1, 1, 3, 1)
+    out = lk.tree_attention(
+        0 * v, 0 * v, v, lk.Tree.chain(3), 0, start=1, backend=fused_or_reference
+    )
+    assert out.flatten().tolist() == [100, 1, 1]
+
+
+@pytest.mark.parametrize("size", [None, 3])
+def test_slots_before_start_reach_only_their_own_node(size, fused_or_reference, device):
     torch.manual_seed(0)
-    q, k = torch.randn(1, 1, 3, 16, device=device), torch.randn(1, 1, 900, 16, device=device)
-    tree, tokens = lk.Tree.chain(3), q[0].argmax(-1).roll(1, 1)
-    expected = lk.tree_attention(q, k, k, tree, 800, backend="reference")
+    parents, prefix, start = random_parents(random.Random(0), 70), 290, [291, 327, 400]
+    q, (k, v) = torch.randn(3, 2, 66, 8), torch.randn(2, 3, 1, 360, 8)
+    seen = torch.stack([visible(parents, prefix, first, 66, 360) for first in start])
+    expected = plain(q, k, v, seen, 8**-0.5)
+    k[1, :, :327] = v[1, :, 300] = expected[1, :, 6] = torch.nan
+    caches, options = torch.stack([k, v]).to(device), {"backend": fused_or_reference}
+    if size:
+        caches, options["page_table"] = paginate(caches, size)
+    start = torch.tensor(start, device=device)
+    found = lk.tree_attention(
+        q.to(device), *caches, lk.Tree(parents), prefix, start=start, **options
+    )
+    torch.testing.assert_close(found.cpu(), expected, equal_nan=True)
 
-    def filling(make):
-        def fill(*args, **options):
-            made = make(*args, **options)
-            return made.fill_(word) if made.dtype == torch.int64 else made
 
-        return fill
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_paged_caches_of_serving_engines(engine, fused_or_reference, device):
+    torch.manual_seed(0)
+    size, layout, store, split = ENGINES[engine]
+    parents, prefix, start = random_parents(random.Random(1), 37), [290, 100], [0, 53]
+    q, caches = torch.randn(2, 4, 20, 24).half(), torch.randn(2, 2, 2, 336, 24).half()
+    seen = torch.stack([visible(parents, *x, 20, 336) for x in zip(prefix, start, strict=True)])
+    expected = plain(q.double(), *caches.double(), seen, 24**-0.5)
+    caches[:, 1, :, :53] = caches[:, 1, :, 137:] = torch.nan
+    pages, table = paginate(caches.to(device), size)
+    table[1, : 53 // size], table[1, 136 // size + 1 :] = -1, 2**31 - 1  # unused
+    found = lk.tree_attention(
+        q.to(device),
+        *split(store(pages)),
+        lk.Tree(parents),
+        torch.tensor(prefix, device=device),
+        start=torch.tensor(start, device=device),
+        page_table=table.int(),
+        layout=layout,
+        backend=fused_or_reference,
+    )
+    torch.testing.assert_close(found.cpu().double(), expected, atol=1e-3, rtol=1e-3)
 
-    monkeypatch.setattr(torch, "empty", filling(torch.empty))
-    monkeypatch.setattr(torch.Tensor, "new_empty", filling(torch.Tensor.new_empty))
-    assert lk.verify(q[0], tokens, temperature=0, backend=backend).length.item() == 3
-    if backend == "triton":
-        torch.testing.assert_close(lk.tree_attention(q, k, k, tree, 800, backend=backend), expected)
+
+@pytest.mark.parametrize("columns", [5, 90])
+def test_a_page_that_does_not_exist_spoils_only_its_request(columns, fused_or_reference, device):
+    q, k = torch.ones(6, 1, 3, 4, device=device), torch.ones(2, 1, 7, 4, device=device)
+    table = torch.zeros(columns, 6, dtype=torch.int64, device=device).T
+    table[1, 0], table[2, -1], table[3, 2], table[4, 1] = 2, -1, 2**32, -(2**63)
+    prefix = torch.tensor([7 * columns - 3] * 5 + [7 * columns - 2], device=device)
+    options = {"page_table": table, "backend": fused_or_reference}
+    out = lk.tree_attention(q, k, k, lk.Tree.chain(3), prefix, **options)
+    torch.testing.assert_close(out[0], q[0])
+    assert out[1:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"scale": torch.ones(1)}, "scale must be a number, not Tensor"),
+        ({"layout": "nhd"}, "layout must be 'HND' or 'NHD'"),
+        ({"page_table": None}, "a cache of pages needs page_table"),
+        ({"page_table": torch.zeros(1, 2)}, "page_table must be torch.int64 or torch.int32"),
+        ({"page_table": torch.zeros(2).long()}, "page_table must have shape"),
+        ({"page_table": torch.zeros(2, 2).long()}, "page_table must have shape"),
+        ({"page_table": torch.zeros(1, 1).long()}, "pass the cache's 4 slots"),
+        ({"layout": "NHD"}, "2 heads must be a multiple of k's 4"),
+    ],
+)
+def test_bad_arguments(options, message):
+    q, k = torch.ones(1, 2, 3, 8), torch.ones(5, 2, 4, 8)
+    options = {"page_table": torch.zeros(1, 2).long()} | options
+    with pytest.raises((TypeError, ValueError), match=message):
+        lk.tree_attention(q, k, k, lk.Tree.chain(3), 2, **options)

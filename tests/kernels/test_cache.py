@@ -5,6 +5,7 @@ import torch
 
 import lantern_kernels as lk
 from support.cases import FLOATS, scatter
+from support.pages import ENGINES, paginate
 
 
 def test_the_accepted_path_moves_up(fused_or_reference, device):
@@ -32,3 +33,35 @@ def test_any_nodes_and_lengths(seed, fused_or_reference, device):
     cache, nodes, prefix = (scatter(x.to(device), rng) for x in (before, nodes, prefix))
     lk.compact_cache(cache, nodes, prefix, backend=fused_or_reference)
     assert torch.equal(cache.cpu(), expected)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_paged_caches_of_serving_engines(engine, fused_or_reference, device):
+    torch.manual_seed(0)
+    size, layout, store, split = ENGINES[engine]
+    dense, nodes = torch.randn(2, 2, 3, 96, 5, device=device), [[0, 2, 3, 40], [0, 9, -1, -1]]
+    pages, table = paginate(dense, size)
+    for b, (root, path) in enumerate([(46, nodes[0]), (15, nodes[1][:2])]):
+        dense[:, b, :, root : root + len(path)] = dense[:, b, :, [root + n for n in path]]
+    stored, options = store(pages), {"page_table": table, "layout": layout}
+    nodes, prefix = (torch.tensor(x, device=device) for x in (nodes, [46, 15]))
+    for cache in split(stored):
+        lk.compact_cache(cache, nodes, prefix, **options, backend=fused_or_reference)
+    torch.testing.assert_close(
+        stored, store(paginate(dense, size)[0]), rtol=0, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ([[2, 0, 1], [3, -1, 4]], [3, 1, 2, 3, 4, 2, 6, 9, 8, 9]),
+        ([[2, 5, 1], [2**32 + 3, 3, 4]], [0, 1, 2, 3, 4, 2, 8, 7, 8, 9]),
+        ([[-1, 0, -(2**63)], [3, 5, 2**63 - 1]], list(range(10))),
+    ],
+)
+def test_moves_that_need_a_missing_page_are_skipped(table, expected, fused_or_reference, device):
+    cache = torch.arange(10.0, device=device).view(5, 1, 2, 1).repeat(3, 2, 1, 2, 1, 4)
+    table, nodes = (torch.tensor(x, device=device) for x in (table, [[0, 4, 5, 6], [2, 5, 4, -1]]))
+    lk.compact_cache(cache, nodes, 0, page_table=table, backend=fused_or_reference)
+    assert (cache.cpu() == torch.tensor(expected).view(5, 1, 2, 1)).all()

@@ -55,7 +55,7 @@ class WholeBlocks:
         `weights` are the two RMS norms' gains; a weight and a bias each for the products qkv, out,
         gate_up and down; and the four `HeadNorms`. What the block lacks is None.
         """
-        dtype = self.cache.dtype
+        x, dtype = x.contiguous(), self.cache.dtype
         for tensor in (x, change, *weights):
             if tensor is not None and not (
                 type(tensor) in PLAIN_TYPES and tensor.dtype == dtype and tensor.is_contiguous()

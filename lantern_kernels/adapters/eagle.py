@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import checks
 from ..ops.verify import verify
 from ..rules import Exact, Lantern, LanternPP, Rule, Table
-from . import _warpers
+from . import _filters
 
 __all__ = ["evaluate_posterior", "evaluate_posterior_v1", "lantern_rule"]
 
@@ -53,7 +53,7 @@ def _evaluate(
     logits: Tensor, nodes: list[_Node], processor: Any, rule: Rule, draft_probs: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens, parents, path, depth = torch.tensor(nodes, device=logits.device).T
-    rows, settings = _warpers.translate(processor, logits[path, depth])
+    rows, settings = _filters.translate(processor, logits[path, depth])
     verdict = verify(
         rows[None], tokens[None], parents, rule=rule, draft_probs=draft_probs, **settings
     )
@@ -113,9 +113,8 @@ def evaluate_posterior_v1(
     drafted = {node.parent: node for node in nodes[1:]}
     draft_probs = None
     if drafted:
-        children = [
-            drafted.get(index, nodes[1]) for index in range(len(nodes))
-        ]  # a leaf's is unread
+        # A leaf's row is not read, so any child stands in for the one that it lacks.
+        children = [drafted.get(index, nodes[1]) for index in range(len(nodes))]
         rows = [op[child.depth - 1][p_indices[child.path][child.depth]] for child in children]
         draft_probs = torch.stack(rows).to(logits.device)[None]
     return _evaluate(logits, nodes, logits_processor, rule, draft_probs)

@@ -6,11 +6,82 @@ import torch
 from torch import Tensor
 
 from .. import checks
+from ..ops.distribution import distribution
 from ..ops.verify import verify
 from ..tree import Tree
 from ..verdict import Verdict
+from ._filters import cut
 
-__all__ = ["verify_tree"]
+__all__ = ["settings", "verify_tree"]
+
+_SHAPING = ("uncond_logits", "cfg_scale", "temperature", "top_p", "token_range", "backend")
+
+
+def settings(sampling_info: Any) -> dict[str, Any]:
+    """The options of `verify_tree` for a `SamplingBatchInfo`, less filters that no request uses."""
+    facts = sampling_info.facts
+    if facts.all_greedy:
+        return {"temperature": 0.0}
+    options = {"temperature": sampling_info.temperatures.flatten()}
+    if facts.need_top_k:
+        options["top_k"] = sampling_info.top_ks
+    if facts.need_top_p:
+        options["top_p"] = sampling_info.top_ps
+    if facts.need_min_p:
+        options["min_p"] = sampling_info.min_ps
+    return options
+
+
+def _each(name: str, value: float | Tensor, logits: Tensor) -> Tensor:
+    """A setting as a [B] tensor."""
+    if not isinstance(value, Tensor):
+        return logits.new_full(logits.shape[:1], value, dtype=torch.float32)
+    checks.tensor(name, value, checks.FLOATS + checks.INDICES, logits.shape[:1], logits.device)
+    return value
+
+
+def _is(value: float | Tensor, *numbers: float) -> bool:
+    """Whether a setting is one of `numbers`, as far as the host can tell."""
+    return not isinstance(value, Tensor) and value in numbers
+
+
+def _filter(logits: Tensor, min_p: float | Tensor, options: dict[str, Any]) -> Tensor:
+    """Rewrites `logits` [B,N,V] and `options` so that `verify` finds SGLang's distribution."""
+    temperature, top_k = options.get("temperature", 1.0), options.get("top_k", 0)
+    if not isinstance(min_p, Tensor):
+        checks.number("min_p", min_p, 0, 1, "between 0 and 1")
+    if not isinstance(temperature, Tensor):
+        checks.number("temperature", temperature, 0, checks.MAX_FLOAT, "finite and >= 0")
+    if _is(temperature, 0):
+        return logits
+
+    # SGLang stores greedy as top-k 1, which in `verify` would keep every token of a tie.
+    if isinstance(top_k, Tensor):
+        greedy = _each("top_k", top_k, logits) == 1
+        temperature = torch.where(greedy, 0.0, _each("temperature", temperature, logits))
+        options["temperature"] = temperature
+    elif top_k == 1:
+        options["temperature"] = 0.0
+        return logits
+
+    # SGLang measures top-p on the whole row, and `verify` on what top-k leaves. So top-p is applied
+    # here, with min-p, which `verify` lacks. Each filter keeps the likeliest tokens, so top-k can
+    # still follow in `verify`.
+    top_p = options.get("top_p", 1.0)
+    if _is(min_p, 0) and (_is(top_k, 0, -1) or _is(top_p, 1)):
+        return logits
+    probs = distribution(logits, **{name: options[name] for name in _SHAPING if name in options})
+    dropped, top_p = probs == 0, _each("top_p", top_p, logits)
+    valid = (top_p > 0) & (top_p <= 1)
+    if not _is(min_p, 0):
+        min_p = _each("min_p", min_p, logits)
+        valid = valid & (min_p >= 0) & (min_p <= 1)
+        share = torch.where(_each("temperature", temperature, logits) == 0, 0.0, min_p)
+        dropped |= probs < share[:, None, None] * probs.amax(2, keepdim=True)
+    options["top_p"] = valid.float()  # 1 is off, and `verify` reports 0 as BAD_PARAMETER
+    if options.get("uncond_logits") is not None:  # a token cut in both rows is cut at any scale
+        options["uncond_logits"] = cut(options["uncond_logits"], dropped)
+    return cut(logits, dropped)
 
 
 def _parents(first_child: Tensor, next_sibling: Tensor) -> Tensor:
@@ -36,6 +107,8 @@ def verify_tree(
     retrive_next_token: Tensor,
     retrive_next_sibling: Tensor,
     logits: Tensor,
+    *,
+    min_p: float | Tensor = 0.0,
     **options: Any,
 ) -> Verdict:
     """Replaces SGLang's softmax, filters and tree sampler, or its argmax and greedy verifier.
@@ -48,7 +121,10 @@ def verify_tree(
         accept_token_num: [B]: accepted drafts, or -1 where the returned status is bad.
         candidates, retrive_index, retrive_next_token, retrive_next_sibling: [B,N].
         logits: [B*N,V] or [B,N,V], before the temperature.
-        options: for `verify`, such as `temperature`, `top_k`, `top_p` and `rule`.
+        min_p: a number or [B]. Tokens below this share of the highest probability are cut.
+        options: for `verify`, such as `temperature`, `top_k`, `top_p` and `rule`, with SGLang's
+            meanings: `top_k` 1 is greedy, `top_p` is measured before `top_k`, and `draft_probs`
+            may lack the last node's row.
     """
     checks.tensor("candidates", candidates, checks.INDICES, layout="[B,N]")
     shape, device = candidates.shape, candidates.device
@@ -63,16 +139,21 @@ def verify_tree(
     checks.tensor("logits", logits, checks.FLOATS)
     if logits.ndim == 2 and len(logits) == candidates.numel():
         logits = logits.unflatten(0, shape)
+    checks.tensor("logits", logits, checks.FLOATS, (*shape, *logits.shape[-1:]), device)
 
+    logits = _filter(logits, min_p, options)
+    draft_probs = options.get("draft_probs")
+    if isinstance(draft_probs, Tensor) and draft_probs.shape[1:-1] == (shape[1] - 1,):
+        options["draft_probs"] = torch.nn.functional.pad(draft_probs, (0, 0, 0, 1))
     parents = _parents(retrive_next_token, retrive_next_sibling)
     tokens = torch.where(parents >= 0, candidates, -1)
     verdict = verify(logits, tokens, Tree(parents, max_depth=steps - 1), **options)
 
     nodes, size = verdict.nodes, len(predicts)
-    places = torch.where(nodes >= 0, retrive_index.gather(1, nodes.clamp(min=0)), -1).long()
-    accept_index.copy_(torch.nn.functional.pad(places, (0, steps), value=-1)[:, :steps])
+    entries = torch.where(nodes >= 0, retrive_index.gather(1, nodes.clamp(min=0)), -1).long()
+    accept_index.copy_(torch.nn.functional.pad(entries, (0, steps), value=-1)[:, :steps])
     accept_token_num.copy_(verdict.length - 1)
-    places = torch.where((places >= 0) & (places < size), places, size).flatten()
+    entries = torch.where((entries >= 0) & (entries < size), entries, size).flatten()
     spare = torch.nn.functional.pad(predicts, (0, 1))  # the padding is written to a spare entry
-    predicts.copy_(spare.scatter(0, places, verdict.tokens.flatten().to(predicts.dtype))[:size])
+    predicts.copy_(spare.scatter(0, entries, verdict.tokens.flatten().to(predicts.dtype))[:size])
     return verdict

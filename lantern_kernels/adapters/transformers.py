@@ -25,6 +25,9 @@ def speculative_sampling(
 ) -> tuple[Tensor, int]:
     """Stands in for `transformers.generation.utils._speculative_sampling`. Raises on a fault.
 
+    transformers calls that only when it samples and has the drafter's logits: not with
+    `do_sample=False`, nor with prompt lookup.
+
     Args:
         candidate_input_ids: [1,T], ending in the `candidate_length` drafts.
         candidate_logits: [1,candidate_length,V], which they were sampled from; None if chosen.
@@ -43,8 +46,12 @@ def speculative_sampling(
     drafts = candidate_input_ids[:, candidate_input_ids.shape[1] - candidate_length :]
     draft_probs = None
     if candidate_logits is not None and do_sample:
-        draft_probs = candidate_logits.to(new_logits.device, torch.float32).softmax(-1)
-        draft_probs = torch.nn.functional.pad(draft_probs, (0, 0, 0, 1))
+        shape = (1, candidate_length, new_logits.shape[2])
+        checks.tensor("candidate_logits", candidate_logits, (*checks.FLOATS, torch.float64), shape)
+        # `verify` does not read a leaf's row, so it is left unset, which saves copying the rest.
+        draft_probs = new_logits.new_empty(new_logits.shape, dtype=torch.float32)
+        draft_logits = candidate_logits.detach().to(new_logits.device, torch.float32)
+        torch.softmax(draft_logits, 2, out=draft_probs[:, :-1])
     tokens = torch.nn.functional.pad(drafts.to(new_logits.device), (1, 0))
     verdict = verify(
         new_logits, tokens, rule=rule, draft_probs=draft_probs, temperature=float(do_sample)

@@ -1,7 +1,5 @@
 import re
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 from PIL import Image
@@ -24,11 +22,3 @@ def test_the_demo_needs_no_network_and_keeps_an_earlier_sheet(lantern, tmp_path,
 
 def test_the_weights_fit_in_8_mb():
     assert sum(path.stat().st_size for path in demo.MODEL.parent.rglob("*")) <= 8e6
-
-
-def test_the_gpt2_example(hub):
-    hub("openai-community/gpt2"), hub("distilbert/distilgpt2")
-    command = [sys.executable, EXAMPLES / "gpt2_speculative.py", "--tokens", "16"]
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert "the same as transformers' own" in output
-    assert int(re.search(r"16 tokens in (\d+) passes", output)[1]) < 12

@@ -1,9 +1,14 @@
 import json
+import tracemalloc
 
+import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import lantern_decode as ld
+from lantern_decode.cli import methods
+from lantern_decode.io import image_folder, images
 from support.models import llamagen, save
 
 LABELS = ["--label", 2, 0, 1, 1, 2]
@@ -102,3 +107,57 @@ def test_two_ranks_share_the_prompts(command, lantern, torchrun, tmp_path):
     lantern(*command, *LABELS, "--out", tmp_path / "one")
     torchrun(*command, *LABELS, "--out", tmp_path / "two")
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
+
+
+def records(folder):
+    return list(map(json.loads, (folder / "results.jsonl").read_text().splitlines()))
+
+
+@pytest.mark.parametrize("text", ["[(0,), (0, 0)]", "tree = [\n  [0, 0], [0],  # two\n]\n"])
+def test_trees_as_medusa_and_eagle_write_them(text, tmp_path):
+    (tmp_path / "tree.py").write_text(text)
+    for given in (text, str(tmp_path / "tree.py")):
+        assert sorted(map(list, methods.parse_tree(given))) == [[0], [0, 0]]
+    with pytest.raises(ValueError, match="--tree"):
+        methods.parse_tree("[print(1)]")
+
+
+def test_a_count_of_every_class_as_an_npz(command, lantern, tmp_path):
+    out = tmp_path / "out"
+    assert "7/7 images, 00:00 left" in lantern(*command, "--count", 7, "--npz", "--out", out)
+    assert [record["label"] for record in records(out)] == [0, 1, 2, 0, 1, 2, 0]
+    array = np.load(out / "samples.npz")["arr_0"]
+    assert array.dtype == np.uint8
+    assert np.array_equal(array, [Image.open(out / record["file"]) for record in records(out)])
+    assert "0 new" in lantern(*command, "--count", 7, "--npz-size", 5, "--out", out)
+    assert np.load(out / "samples.npz")["arr_0"].shape == (7, 5, 5, 3)
+
+
+def test_source_ids_and_an_encoding(command, lantern, tmp_path):
+    rows = "image_id,label\n猫,2\n猫,1\n狗,0\n"
+    (tmp_path / "p.csv").write_text(rows, "gbk")
+    flags = ["--prompts", tmp_path / "p.csv", "--encoding", "GBK", "--count", 2]
+    assert "warning" not in lantern(*command, *flags, "--out", tmp_path / "out")
+    found = [(record["source_id"], record["label"]) for record in records(tmp_path / "out")]
+    assert found == [("猫", 2), ("狗", 0)]
+
+
+def test_neither_results_nor_the_npz_are_held_in_memory(tmp_path):
+    count, tokens = 200, json.dumps(list(range(1000, 3000)))
+    lines = [f'{{"index": {i}, "tokens": {tokens}}}\n' for i in range(count)]
+    (tmp_path / "results.jsonl").write_text("".join(reversed(lines)))
+    Image.new("RGB", (64, 64)).save(tmp_path / "00000.png")
+    for index in range(1, count):
+        (tmp_path / f"{index:05}.png").hardlink_to(tmp_path / "00000.png")
+    tracemalloc.start()
+    assert image_folder.tidy(tmp_path, count).all()
+    image_folder.write_npz(tmp_path, count, 64)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 600_000  # each is 2.4 MB
+    assert (tmp_path / "results.jsonl").read_text() == "".join(lines)
+
+
+def test_pixels_that_are_not_numbers_are_refused():
+    with pytest.raises(ValueError, match="NaN"):
+        images.to_image(torch.full((3, 2, 2), torch.nan))

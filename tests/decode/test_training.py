@@ -1,4 +1,5 @@
 import json
+import resource
 
 import numpy as np
 import pytest
@@ -109,3 +110,78 @@ def test_two_processes(command, torchrun, tmp_path):
     torchrun(*command, "--samples", 270, "--batch-size", 8, "--out", tmp_path / "out")
     assert history(tmp_path / "out")[-1]["top3"] > 0.85
     assert torch.load(tmp_path / "out/resume.pt")["step"] == 3 * 256 // 16
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        ("train/3 train/7 val/3 val/7", [3, 7, 3, 7]),
+        ("data/train/3 data/train/7", [3, 7]),
+        ("Train/cat Train/dog val2017/dog", [0, 1, 1]),
+        ("n0144/images n0216/images", [0, 1]),
+        ("3/indoors 3/outdoors 7/indoors", [3, 3, 7]),
+        ("0_cat 1_dog", [0, 1]),
+        ("3 7 unsorted", "not all numbers"),
+        ("3_cat 7_dog", "3_cat would be class 0"),
+        ("train val", "has no label"),
+        ("0/3 1/3", "could be the class"),
+        ("monday/cat monday/dog friday/cat", "could be the class"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*named classes")
+def test_folders_give_the_right_labels_or_none(folders, expected, tmp_path, capsys):
+    write_images(tmp_path, [f"{folder}/a.png" for folder in folders.split()])
+    model = llamagen(labels=2 if folders.startswith("n0") else 10)
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            label_images(tmp_path, model)
+    else:
+        assert [label for _, label in label_images(tmp_path, model)] == expected
+        assert f" is {expected[-1]}\n" in capsys.readouterr().err
+
+
+def test_other_images_under_the_same_names_are_refused(command, lantern, failing, tmp_path):
+    write_images(tmp_path / "data", ["cats/a.png", "dogs/b.png"])
+    command += ["--epochs", 1, "--out", tmp_path / "out", "--images"]
+    assert "2 named classes and the model has 3" in lantern(*command, tmp_path / "data")
+    (tmp_path / "data/cats/a.png").rename(tmp_path / "data/cats/renamed.png")
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    lantern(*command, moved)
+    Image.new("L", (10, 13)).save(moved / "dogs/b.png")
+    assert "images is" in failing(*command, moved)
+
+
+@pytest.mark.parametrize("scores", [(0.1, 0.2, 0.3), (0.1, 0.9, 0.3)])
+def test_a_lost_drafter_is_restored_or_reported(scores, command, lantern, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer.Trainer, "_top3", lambda self: scores[len(self.history)])
+    command += ["--samples", 4, "--out", tmp_path / "out"]
+    lantern(*command)
+    path = tmp_path / "out/model.safetensors"
+    whole = path.read_bytes()
+    for damage in (lambda: path.write_bytes(whole[:-9]), path.unlink):
+        damage()
+        if max(scores) == scores[-1]:
+            assert "restored" in lantern(*command)
+        else:
+            assert "delete" in lantern(*command, fails=True)
+            (tmp_path / "out/resume.pt").unlink()
+            lantern(*command)
+        assert path.read_bytes() == whole
+
+
+def test_tokens_outlive_a_recipe_that_diverged(command, lantern, failing, tmp_path):
+    command += ["--samples", 4, "--batch-size", 1, "--out", tmp_path / "out"]
+    assert "diverged" in failing(*command, "--lr", 1e30)
+    assert "seed is" in lantern(*command, "--seed", 1, fails=True)
+    assert "tokens" not in lantern(*command).replace(str(tmp_path), "")
+
+
+def test_a_full_disk_is_one_line(command, failing, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # resume.pt is twice that
+    try:
+        printed = failing(*command, "--samples", 4, "--out", tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "File too large" in printed and "resume.pt'" in printed
+    assert not list(tmp_path.glob("out/.*.partial"))

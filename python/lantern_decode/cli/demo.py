@@ -9,7 +9,7 @@ import lantern_kernels as lk
 from .. import demo
 from ..decoder import Decoder
 from ..demo.sheet import contact_sheet
-from ..evaluation.timing import timed
+from ..evaluation import quality, timing
 from ..io import images
 from ..models.eagle import load_drafter
 from ..models.loading import load_model
@@ -40,9 +40,10 @@ def run(args: Namespace) -> None:
     print(f"{'':22}{'tokens a step':>14}{'seconds':>9}")
     for name, (draft, rule) in methods.items():
         decoder = Decoder(model, drafter, draft=draft, rule=rule, cfg_scale=demo.CFG_SCALE)
-        made = timed(decoder, model, labels, args.seed, batch_size=2)
-        print(f"{name:22}{made.tokens_a_step:14.2f}{made.seconds:9.2f}", flush=True)
-        rows[f"{name}\n{made.tokens_a_step:.2f} tokens a step"] = [r.image for r in made.results]
+        made = timing.draw(model, decoder, labels, args.seed, batch_size=2)
+        rate = made.figures()["tokens_a_step"].value
+        print(f"{name:22}{rate:14.2f}{made.seconds:9.2f}", flush=True)
+        rows[f"{name}\n{rate:.2f} tokens a step"] = list(quality.pictures_of(model, made.tokens))
     if model.device.type == "cpu":
         print("A CPU pays for every draft that it scores, so here fewer steps need not be faster.")
 

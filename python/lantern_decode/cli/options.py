@@ -1,22 +1,18 @@
-"""The flags that several subcommands share, and what they mean."""
+"""The flags for the model, the prompts and sampling, which several subcommands share."""
 
-import json
+import codecs
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-
-import lantern_kernels as lk
 
 from ..batch import Sampling
-from ..io import prompts, runs
+from ..io.prompts import COLUMNS, Entry, to_entries
+from ..io.records import read_records
 from ..models.base import ImageModel
 from ..models.loading import FAMILIES, load_model
-
-RULES = {"exact": None, "lantern": lk.Lantern, "lantern++": lk.LanternPP, "bounded": lk.BoundedTV}
 
 
 def positive(text: str) -> int:
@@ -38,6 +34,7 @@ def add_model(parser: ArgumentParser) -> None:
     add("--grid", type=positive, help="tokens along a side, where the checkpoint does not say")
     add("--heads", type=positive, help="attention heads, where the checkpoint does not say")
     add("--text-encoder", help="for LlamaGen's captions (default: the Flan-T5 that fits)")
+    add("--tokenizer", help="the text tokenizer, for another family's folder that has none")
     add("--family", choices=FAMILIES, help="where the name does not tell Lumina from Anole")
     add("--device", help="default: a GPU if there is one")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on a GPU")
@@ -52,23 +49,24 @@ def add_sampling(parser: ArgumentParser) -> None:
     add("--seed", type=seed, default=0, help="image i has this seed plus i (default: 0)")
 
 
-def add_prompts(parser: ArgumentParser, *, required: bool) -> None:
-    add = parser.add_mutually_exclusive_group(required=required).add_argument
+def _encoding(text: str) -> str:
+    try:
+        b" ".decode(text, "ignore")
+    except LookupError:
+        raise ArgumentTypeError(f"{text!r} is not an encoding, as gbk and cp1251 are") from None
+    return codecs.lookup(text).name
+
+
+def add_prompts(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("prompts")
+    add = group.add_mutually_exclusive_group().add_argument
     add("--label", type=int, nargs="+", action="extend", help="classes")
     add("--prompt", nargs="+", action="extend", help="captions, each in quotes")
-    add("--prompts", type=Path, metavar="FILE", help="text, CSV, TSV, JSON or COCO captions")
+    add("--prompts", type=Path, metavar="FILE", help="text, CSV, TSV, JSON, or a folder of .txt")
+    group.add_argument("--encoding", type=_encoding, help="of text files that are not UTF-8")
 
 
-def add_shapes(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--tree", help="the static tree, as JSON like [[0],[1],[0,0]] or a file of it")
-    add("--window", type=positive, default=32, help="Jacobi's drafts a step (default: 32)")
-    add("--k", type=positive, help="neighbors (default: 10 for lantern++, otherwise 1000)")
-
-
-def model(args: Namespace, *, pixels: bool = True) -> ImageModel:
-    if args.prompts:
-        prompts.read_prompts(args.prompts, False)  # a bad file should not wait for the weights
+def _model(args: Namespace, pixels: bool) -> ImageModel:
     device = args.device
     if device in (None, "cuda") and torch.cuda.is_available():
         device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
@@ -78,6 +76,7 @@ def model(args: Namespace, *, pixels: bool = True) -> ImageModel:
         grid=args.grid,
         heads=args.heads,
         text_encoder=args.text_encoder,
+        tokenizer=args.tokenizer,
         family=args.family,
         device=device,
         dtype=args.dtype and getattr(torch, args.dtype),
@@ -89,56 +88,21 @@ def model(args: Namespace, *, pixels: bool = True) -> ImageModel:
     return loaded
 
 
-def read_prompts(args: Namespace, model: ImageModel) -> list[int | str]:
-    """With no flag, every class of a model that has classes."""
-    found = args.label or args.prompt or list(range(model.labels))
+def load(args: Namespace, *, pixels: bool = True) -> tuple[ImageModel, list[Entry]]:
+    """The model and its prompts. With no flag for them, every class of a model that has classes."""
+    # Before the model: a bad file should not wait for the weights.
+    records = args.prompts and read_records(args.prompts, COLUMNS, args.encoding)
+    model = _model(args, pixels)
     if args.prompts:
-        found = prompts.read_prompts(args.prompts, bool(model.labels))
-    if not found:
+        entries = to_entries(records, bool(model.labels), args.prompts)
+    else:
+        entries = [Entry(prompt) for prompt in args.label or args.prompt or range(model.labels)]
+    if not entries and not getattr(args, "images", None):
         raise ValueError("this model reads captions; give --prompt or --prompts")
-    for prompt in found:
-        model.check(prompt)
-    return found
+    for entry in entries:
+        model.check(entry.prompt)
+    return model, entries
 
 
 def sampling(args: Namespace, model: ImageModel) -> dict[str, Any]:
     return Sampling.for_model(model, args.cfg, args.temperature, args.top_k, args.top_p)._asdict()
-
-
-def tree(args: Namespace) -> list[list[int]] | None:
-    if args.tree is None:
-        return None
-    inline = args.tree.lstrip().startswith("[")
-    try:
-        paths = json.loads(args.tree if inline else prompts.read_text(Path(args.tree)))
-        lk.Tree.from_choices(paths)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"--tree {args.tree}: {error}") from None
-    return paths
-
-
-def neighbor_count(rule: str, k: int | None, model: ImageModel) -> int:
-    if rule == "exact":
-        return 0
-    return k or min(10 if rule == "lantern++" else 1000, model.codes - 1)
-
-
-def neighbors(k: int, model: ImageModel) -> Tensor | None:
-    return lk.proximity_table(model.codebook(), k) if k else None
-
-
-def rule(name: str, table: Tensor | None, value: float) -> lk.Rule:
-    kind = RULES[name]
-    return lk.Exact() if kind is None or table is None else kind(table, value)
-
-
-def identity(model: ImageModel) -> dict[str, Any]:
-    """What a resumed run's model must share with the first's."""
-    encoder = getattr(getattr(model, "captions", None), "name", None)
-    return {
-        "model": runs.fingerprint(model),
-        "family": type(model).__name__,
-        "grid": model.grid,
-        "heads": model.shape.heads,
-        "text_encoder": encoder,
-    }

@@ -3,28 +3,30 @@
 import dataclasses
 import datetime
 import math
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from ..decoder import Decoder
-from ..io import runs
+from ..io import fingerprints, prompts, runs
 from ..models.base import ImageModel
 from ..training import token_set
 from ..training.labelling import label_images
 from ..training.trainer import Recipe, Trainer
-from . import options
+from . import format1, identity, options
 
-_OUTPUTS = ("*.safetensors", "*.bin", "config.json", "resume.pt", "history.jsonl", "tokens")
+_TRAINED = ("*.safetensors", "*.bin", "config.json", "resume.pt", "history.jsonl")
+_OUTPUTS = (*_TRAINED, "tokens/*")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add, source = parser.add_argument, parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--images", type=Path, metavar="DIR", help="with labels or captions")
     source.add_argument("--samples", type=options.positive, help="how many the model should draw")
-    options.add_prompts(parser, required=False)
+    options.add_prompts(parser)
     add("--out", type=Path, required=True, metavar="DIR", help="pass this as --drafter afterwards")
     add("--epochs", type=options.positive, default=20, help="default: 20")
     add("--batch-size", type=options.positive, default=16, help="for each process (default: 16)")
@@ -36,38 +38,36 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_sampling(parser)
 
 
-def _source(args: Namespace, model: ImageModel) -> tuple[token_set.Source, int, dict[str, Any]]:
-    """Where the tokens come from, how many images there are, and what identifies them."""
-    if args.images:
-        if args.label or args.prompt or args.prompts:
-            raise ValueError("labels and prompts are for --samples; --images brings its own")
-        examples = label_images(args.images, model)
-        names = [(path.relative_to(args.images).as_posix(), prompt) for path, prompt in examples]
-        source = token_set.from_images(model, examples, args.batch_size)
-        return source, len(examples), {"images": runs.digest(names)}
-    prompts, sampling = options.read_prompts(args, model), options.sampling(args, model)
+class _Data(NamedTuple):
+    source: token_set.Source
+    count: int
+    settings: runs.Settings
+    listed: list[Any]  # what a folder of format 1 knew them by
+
+
+def _from_images(args: Namespace, model: ImageModel) -> _Data:
+    examples = label_images(args.images, model, args.encoding)
+    paths, labels = zip(*examples, strict=True)
+    contents = runs.digest([fingerprints.of_files(paths), labels])
+    names = [(path.relative_to(args.images).as_posix(), label) for path, label in examples]
+    source = token_set.from_images(model, examples, args.batch_size)
+    return _Data(source, len(examples), {"images": contents}, names)
+
+
+def _from_samples(args: Namespace, model: ImageModel, listed: list[int | str]) -> _Data:
+    first = format1.chose_from_the_first(runs.recorded(args.out, _OUTPUTS))
+    chosen = (prompts.cycle if first else prompts.spread)(listed, args.samples)
+    sampling = options.sampling(args, model)
     # Speculation trades arithmetic for steps, and a large batch has no arithmetic to spare.
     decoder = Decoder(model, draft="none", **sampling)
-    source = token_set.from_samples(decoder, prompts, args.seed, 4 * args.batch_size)
-    return (
-        source,
-        args.samples,
-        {"samples": args.samples, "prompts": runs.digest(prompts)} | sampling,
-    )
+    source = token_set.from_samples(decoder, chosen, args.seed, 4 * args.batch_size)
+    settings = {"samples": args.samples, "prompts": runs.digest(chosen)}
+    settings |= {"choice": "first" if first else None} | identity.of_sampling(sampling, model)
+    return _Data(source, args.samples, settings, listed)
 
 
-def run(args: Namespace) -> None:
-    if not (0 < args.lr < math.inf and 0 <= args.noise < math.inf and args.warmup >= 0):
-        raise ValueError("--lr must be above 0, and --noise and --warmup at least 0")
-    recipe = Recipe(args.epochs, args.batch_size, args.lr, args.warmup, args.noise, args.seed)
-    model = options.model(args, pixels=bool(args.images))
-    source, count, data = _source(args, model)
-    rank, size = runs.rank_and_size()
-    settings = options.identity(model) | data | dataclasses.asdict(recipe) | {"processes": size}
-    runs.claim(args.out, "train-drafter", settings, _OUTPUTS)
-
-    token_set.write(args.out / "tokens", count, source)
-    del source  # and the decoder's cache with it
+def _train(args: Namespace, model: ImageModel, count: int, recipe: Recipe) -> float:
+    size = runs.rank_and_size()[1]
     if size > 1:
         backend = "nccl" if model.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=datetime.timedelta(hours=6))  # shards take long
@@ -78,5 +78,38 @@ def run(args: Namespace) -> None:
     finally:
         if size > 1:
             dist.destroy_process_group()
+    return trainer.best
+
+
+def run(args: Namespace) -> None:
+    if not (0 < args.lr < math.inf and 0 <= args.noise < math.inf and args.warmup >= 0):
+        raise ValueError("--lr must be above 0, and --noise and --warmup at least 0")
+    if args.images and (args.label or args.prompt or args.prompts):
+        raise ValueError("labels and prompts are for --samples; --images brings its own")
+    rank, size = runs.rank_and_size()
+    if size > 1 and "MASTER_ADDR" not in os.environ:
+        raise ValueError("RANK and WORLD_SIZE are set without MASTER_ADDR; use torchrun")
+    recipe = Recipe(args.epochs, args.batch_size, args.lr, args.warmup, args.noise, args.seed)
+    model, entries = options.load(args, pixels=bool(args.images))
+    listed = [entry.prompt for entry in entries]
+    data = _from_images(args, model) if args.images else _from_samples(args, model, listed)
+    count, listed = data.count, data.listed
+
+    training = dataclasses.asdict(recipe) | {"processes": size}
+    settings = {"command": "train-drafter"} | identity.of_model(
+        args, model, pixels=bool(args.images)
+    )
+    settings |= data.settings | training
+    # Tokens are costly, so they outlive a recipe that fails before it has saved anything.
+    trained = any(runs.written(args.out, _TRAINED))
+    unused = [] if trained else [key for key in training if args.images or key != "seed"]
+
+    def upgrade(old: runs.Settings) -> runs.Settings:
+        return format1.train_drafter(old, settings, model, args.out, listed)
+
+    with runs.claim(args.out, settings, _OUTPUTS, upgrade, unused):
+        token_set.write(args.out / "tokens", count, data.source)
+        del data  # and the decoder's cache with it
+        best = _train(args, model, count, recipe)
     if rank == 0:
-        print(f"the drafter in {args.out} has a held-out top-3 accuracy of {trainer.best:.3f}")
+        print(f"the drafter in {args.out} has a held-out top-3 accuracy of {best:.3f}")

@@ -7,17 +7,18 @@ from torch import Tensor
 
 import lantern_kernels as lk
 
-from ..decoder import Result
-from ..models.base import ImageModel
+from ..models.base import ImageModel, Prompt
 
 
 @torch.no_grad()
-def top_probabilities(model: ImageModel, results: Sequence[Result], cfg_scale: float) -> Tensor:
+def top_probabilities(
+    model: ImageModel, prompts: Sequence[Prompt], images: Tensor, cfg_scale: float
+) -> Tensor:
     """[images,length,2]: the guided probability of the top token, and of the top ten together."""
     index, found = torch.arange(model.length, device=model.device)[None], []
-    for result in results:
-        tokens = torch.tensor([result.tokens[:-1]] * 2, dtype=torch.int64, device=model.device)
-        states = model.states(model.condition([result.prompt]), tokens)
+    for prompt, image in zip(prompts, images, strict=True):
+        tokens = image[:-1].repeat(2, 1).to(model.device, torch.int64)
+        states = model.states(model.condition([prompt]), tokens)
         cond, uncond = model.head(states[:, -model.length :], index)
         p = lk.distribution(cond, uncond_logits=uncond, cfg_scale=cfg_scale)
         top = p.topk(min(10, model.vocabulary)).values

@@ -1,92 +1,82 @@
-"""Fréchet distance and CLIP score."""
+"""Metrics of a row's images. Each is measured from the tokens, so it can be added at any time."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..extras import need, pretrained
-from ..io.checkpoints import first_line
+from ..io.images import to_image
+from ..models.base import ImageModel
+from .distances import frechet, precision_and_recall
+from .rows import Estimate, mean
+
+BATCH = 32
+
+Prompts = Sequence[int | str]
+Network = Callable[[list[Image.Image]], Tensor]
 
 
-def _batches(pictures: Iterable[Image.Image]) -> Iterator[list[Image.Image]]:
+class Metric(NamedTuple):
+    key: str  # changes with whatever decides its figures
+    columns: tuple[str, ...]
+    look: Callable[[list[Image.Image], Prompts], Tensor]  # a batch, to something for each image
+    summarise: Callable[[Tensor], Sequence[Estimate]]  # all of those, to a figure a column
+
+
+def against(reference: Callable[[], Tensor], network: Network, key: str, device: Any) -> Metric:
+    """Fréchet distance, precision and recall, against the features that `reference` gives."""
+
+    def summarise(ours: Tensor) -> list[Estimate]:
+        theirs = reference()
+        return [frechet(ours, theirs), *precision_and_recall(ours.to(device), theirs.to(device))]
+
+    columns = ("distance", "precision", "recall")
+    return Metric(key, columns, lambda pictures, _: network(pictures), summarise)
+
+
+def score(column: str, function: Callable[[list[Image.Image], Prompts], Any], key: str) -> Metric:
+    """The mean of a number that `function(images, prompts)` gives for each image."""
+
+    def look(pictures: list[Image.Image], prompts: Prompts) -> Tensor:
+        given = function([picture.copy() for picture in pictures], list(prompts))
+        try:
+            values = torch.tensor([float(value) for value in given], dtype=torch.float64)
+        except (TypeError, ValueError):
+            values = torch.zeros(0)
+        if len(values) != len(pictures) or not values.isfinite().all():
+            wanted = f"a finite number for each of its {len(pictures)} images"
+            raise ValueError(f"{column} must return {wanted}, not {str(given)[:60]}")
+        return values
+
+    return Metric(key, (column,), look, lambda values: [mean(values)])
+
+
+def batches(pictures: Iterable[Image.Image]) -> Iterator[list[Image.Image]]:
     stream = iter(pictures)
-    while batch := list(itertools.islice(stream, 32)):
+    while batch := list(itertools.islice(stream, BATCH)):
         yield batch
 
 
-class Features:
-    """Pooled features of any vision model in transformers, or of "inception" for FID."""
-
-    def __init__(self, name: str, size: int | None, device: torch.device) -> None:
-        self.device, self.size, self.processor = device, size, None
-        self.metrics = need("torchmetrics.image.fid", "sweep")
-        self.title = "FID" if name == "inception" else "FD"
-        if name == "inception":
-            need("torch_fidelity", "fid")
-            try:
-                self.network = self.metrics.FrechetInceptionDistance().inception.to(device)
-            except OSError as error:
-                raise ValueError(
-                    f"cannot fetch Inception's weights: {first_line(error)}"
-                ) from error
-            return
-        with pretrained(f"the feature network {name}") as transformers:
-            # By its own module: in transformers 5.17 the top-level name insists on torchvision.
-            auto = need("transformers.models.auto.image_processing_auto", "sweep")
-            self.processor = auto.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            self.network = transformers.AutoModel.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False
-            ).to(device)
-            self([Image.new("RGB", (32, 32))])  # a network that cannot serve should fail now
-
-    def _batch(self, pictures: list[Image.Image]) -> Tensor:
-        if self.processor is None:
-            levels = torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)
-            return self.network(levels.to(self.device))
-        options: dict[str, Any] = {}
-        if self.size:
-            pictures = [p.resize((self.size,) * 2, Image.Resampling.BICUBIC) for p in pictures]
-            options = {"do_resize": False, "do_center_crop": False}
-        pixels = self.processor(pictures, return_tensors="pt", **options).pixel_values
-        return self.network(pixel_values=pixels.to(self.device)).pooler_output.flatten(1)
-
-    @torch.no_grad()
-    def __call__(self, pictures: Iterable[Image.Image]) -> Tensor:
-        """[n,F], on the CPU."""
-        return torch.cat([torch.zeros(0), *(self._batch(b).cpu() for b in _batches(pictures))])
-
-    def distance(self, ours: Tensor, reference: Tensor) -> float:
-        given: Any = nn.Identity()
-        given.num_features = ours.shape[1]
-        metric = self.metrics.FrechetInceptionDistance(given)
-        metric.update(reference, real=True)
-        metric.update(ours, real=False)
-        return float(metric.compute())
+@torch.no_grad()
+def pictures_of(model: ImageModel, tokens: Tensor) -> Iterator[Image.Image]:
+    together = max(1, min(BATCH, 2**20 // model.side() ** 2))  # about a megapixel at a time
+    for part in tokens.split(together):
+        yield from map(to_image, model.decode(part.to(model.device, torch.int64)))
 
 
-class ClipScore:
-    """100 times the cosine between each image and its prompt, floored at 0 and averaged."""
-
-    def __init__(self, name: str, device: torch.device) -> None:
-        with pretrained(f"the CLIP model {name}") as transformers:
-            self.network = transformers.CLIPModel.from_pretrained(name).to(device)
-            self.processor = transformers.CLIPProcessor.from_pretrained(name)
-
-    @torch.no_grad()
-    def __call__(self, pictures: Iterable[Image.Image], prompts: Sequence[str]) -> float:
-        texts, scores = iter(prompts), []
-        longest = self.network.config.text_config.max_position_embeddings
-        for batch in _batches(pictures):
-            inputs = self.processor(
-                images=batch, text=list(itertools.islice(texts, len(batch))),
-                return_tensors="pt", padding=True, truncation=True, max_length=longest,
-            )  # fmt: skip
-            out = self.network(**inputs.to(self.network.device))
-            scores.append(F.cosine_similarity(out.image_embeds, out.text_embeds).clamp(min=0))
-        return 100 * float(torch.cat(scores).mean())
+@torch.no_grad()
+def measure(
+    metrics: Sequence[Metric], pictures: Iterable[Image.Image], prompts: Prompts
+) -> dict[str, Estimate]:
+    """Every metric's figures, in one pass over the pictures."""
+    seen: list[list[Tensor]] = [[] for _ in metrics]
+    for first, batch in zip(itertools.count(0, BATCH), batches(pictures), strict=False):
+        for metric, parts in zip(metrics, seen, strict=True):
+            parts.append(metric.look(batch, prompts[first : first + BATCH]))
+    figures: dict[str, Estimate] = {}
+    for metric, parts in zip(metrics, seen, strict=True):
+        figures |= zip(metric.columns, metric.summarise(torch.cat(parts)), strict=True)
+    return figures

@@ -1,83 +1,90 @@
-"""A sweep's table and plots."""
+"""A sweep's table, as Markdown and as CSV."""
 
 import csv
 import io
+import json
+import math
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from ..io import files, runs
+from .rows import Estimate, Row
 
-from ..extras import need
-from ..io import files
+_SETTINGS = {
+    "draft": "Draft", "drafter": "Drafter", "nodes": "Nodes", "window": "Window", "tree": "Tree",
+    "depth": "Depth", "beam": "Beam", "rule": "Rule", "k": "k", "budget": "Delta or ratio",
+}  # fmt: skip
+_FIGURES = {
+    "tokens_a_step": "Tokens a step", "speed_up": "Speed-up", "pooled_share": "Pooled share",
+    "distance": "FD", "precision": "Precision", "recall": "Recall", "clip_score": "CLIP score",
+}  # fmt: skip
 
-Row = dict[str, Any]
+
+def setting(row: Row, name: str) -> str:
+    value = row.method.get(name)
+    if name == "tree" and value:
+        paths = json.dumps(value, separators=(",", ":"))
+        return paths if len(paths) <= 24 else f"{len(value)} drafts ({runs.digest(value)[:4]})"
+    if name == "drafter" and value:
+        return value[:4]
+    if name in ("draft", "rule"):
+        return str(value).partition("@")[0]  # a user's own is followed by its file's fingerprint
+    return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _cell(value: Any) -> str:
-    return "" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
+def in_order(rows: list[Row]) -> list[Row]:
+    """Plain decoding, then by draft and shape, then the exact rule, then by rising budget."""
+
+    def order(row: Row) -> list[Any]:
+        values = (row.method.get(name) for name in _SETTINGS)
+        first = ("none", "exact", None)
+        return [(v not in first, isinstance(v, str), 0 if v is None else v) for v in values]
+
+    return sorted(rows, key=order)
+
+
+def _cell(figure: Estimate | None) -> str:
+    """Rounded where its error begins."""
+    if figure is None or not figure.error:
+        return f"{figure.value:.3g}" if figure else ""
+    places = min(6, max(0, -math.floor(math.log10(figure.error / 2))))
+    return f"{figure.value:.{places}f} ± {figure.error:.{places}f}"
 
 
 def markdown_table(header: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *rows])
 
 
+def _figure_names(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys([*_FIGURES, *(name for row in rows for name in row.figures)]))
+
+
 def table(rows: list[Row], distance: str) -> str:
-    titles = {
-        "draft": "Draft", "rule": "Rule", "k": "k", "budget": "Delta or ratio",
-        "tokens_a_step": "Tokens a step", "speed_up": "Speed-up", "pooled_share": "Pooled share",
-        "distance": distance, "clip_score": "CLIP score",
-    }  # fmt: skip
-    keys = [key for key in titles if any(row.get(key) is not None for row in rows)]
-    cells = [[_cell(row.get(key)) for key in keys] for row in rows]
-    return markdown_table([titles[key] for key in keys], cells)
+    settings = [name for name in _SETTINGS if any(setting(row, name) for row in rows)]
+    if len({row.method.get("drafter") for row in rows} - {None}) == 1:
+        settings.remove("drafter")
+    figures = [n for n in _figure_names(rows) if any(n in row.figures for row in rows)]
+    figures.remove("seconds")
+    titles = _SETTINGS | _FIGURES | {"distance": distance}
+    header = [titles.get(name, name.removeprefix("score_")) for name in settings + figures]
+    cells = [
+        [setting(row, name) for name in settings] + [_cell(row.figures.get(n)) for n in figures]
+        for row in rows
+    ]
+    return markdown_table(header, cells)
 
 
 def write_csv(path: Path, rows: list[Row]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    text, figures = io.StringIO(), _figure_names(rows)
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*_SETTINGS, *(name + end for name in figures for end in ("", "_error"))])
+    for row in rows:
+        method = row.method | {"tree": row.method.get("tree") and json.dumps(row.method["tree"])}
+        numbers = [x for name in figures for x in row.figures.get(name, (None, None))]
+        writer.writerow([*map(method.get, _SETTINGS), *numbers])
     files.write_text(path, text.getvalue())
-
-
-def _figure() -> tuple[Any, Any]:
-    figure = need("matplotlib.figure", "sweep").Figure((10, 4), layout="constrained")
-    return figure, figure.subplots(1, 2)
 
 
 def save_figure(figure: Any, path: Path) -> None:
     with files.replacing(path) as partial:
         figure.savefig(partial, format="png", dpi=100)
-
-
-def plot_trade_off(path: Path, rows: list[Row], distance: str) -> None:
-    """The first row is plain decoding, whose distance is the floor."""
-    figure, axes = _figure()
-    drafts, rules = (list(dict.fromkeys(row[key] for row in rows)) for key in ("draft", "rule"))
-    names = {"tokens_a_step": "tokens a step", "speed_up": "speed-up over plain decoding"}
-    for axis, (key, name) in zip(axes, names.items(), strict=True):
-        for draft, rule in dict.fromkeys((row["draft"], row["rule"]) for row in rows):
-            series = [row for row in rows if (row["draft"], row["rule"]) == (draft, rule)]
-            axis.plot(
-                [row[key] for row in series], [row["distance"] for row in series],
-                marker="os^D"[drafts.index(draft)], color=f"C{rules.index(rule)}",
-                label=f"{draft}, {rule}",
-            )  # fmt: skip
-        axis.axhline(rows[0]["distance"], color="gray", linestyle=":", label="plain decoding")
-        axis.set(xlabel=name, ylabel=distance)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper", fontsize="small")
-    save_figure(figure, path)
-
-
-def plot_ambiguity(path: Path, top: Tensor) -> None:
-    figure, (spread, along) = _figure()
-    for name, values in zip(("top 1", "top 10"), top.unbind(2), strict=True):
-        label = f"{name} (median {values.median():.2f})"
-        spread.hist(
-            values.clamp(max=1).flatten(), 40, range=(0, 1), density=True, alpha=0.6, label=label
-        )
-        along.plot(values.mean(0))
-    spread.set(xlabel="probability", ylabel="density of tokens")
-    along.set(xlabel="position in the image", ylabel="mean probability", ylim=(0, 1.02))
-    spread.legend()
-    save_figure(figure, path)

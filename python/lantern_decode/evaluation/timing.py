@@ -1,42 +1,110 @@
-"""Generating under a stopwatch."""
+"""Drawing images under a stopwatch, in turns with plain decoding."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+
+import numpy as np
+import torch
 
 from ..decoder import Decoder, Result
 from ..models.base import ImageModel, Prompt
+from .rows import Estimate, mean
+
+ROUNDS = 8
+
+Progress = Callable[[int], object] | None
 
 
-class Timed(NamedTuple):
-    results: list[Result]
-    seconds: float  # for the tokens; turning them into pixels costs every method the same
+class Drawn:
+    """What a method's images showed, without a `Result` for each."""
 
-    @property
-    def tokens_a_step(self) -> float:
-        return sum(len(r.tokens) for r in self.results) / sum(r.steps for r in self.results)
+    def __init__(self, model: ImageModel, count: int) -> None:
+        self.model = model
+        self.tokens = torch.zeros(count, model.length, dtype=torch.int32)
+        self.steps, self.relaxed = np.zeros(count), np.zeros(count)
+        self.emitted = np.zeros(model.length + 1)  # [n]: the steps that emitted n tokens
+        self.last_of_step = np.zeros(model.length)  # [position]: the images where a step ended here
+        self.seconds, self.speed_ups = 0.0, list[float]()
 
-    @property
-    def pooled_share(self) -> float:
-        return sum(r.relaxed for r in self.results) / sum(len(r.tokens) for r in self.results)
+    def add(self, index: int, result: Result) -> None:
+        self.tokens[index] = torch.tensor(result.tokens)
+        self.steps[index], self.relaxed[index] = result.steps, result.relaxed
+        accepted = getattr(result, "accepted", [1] * self.model.length)
+        np.add.at(self.emitted, accepted[1:], 1)  # the prompt's pass has no drafts
+        self.last_of_step[np.cumsum(accepted) - 1] += 1
+
+    def figures(self) -> dict[str, Estimate]:
+        length = self.model.length
+        return {
+            "tokens_a_step": _carried(mean(self.steps), lambda steps: length / steps),
+            "seconds": Estimate(self.seconds),
+            "speed_up": _carried(mean(np.log(self.speed_ups or [1])), np.exp),
+            "pooled_share": mean(self.relaxed / length),
+        }
+
+    def by_depth(self) -> list[float]:
+        """Entry d: the share of steps that accepted more than d drafts."""
+        at_least = self.emitted[::-1].cumsum()[::-1] / max(1, self.emitted.sum())
+        return np.trim_zeros(at_least[2:], "b").tolist()
+
+    def by_cell(self) -> list[list[float]]:
+        """[grid,grid]: the share of tokens that cost no step of their own."""
+        share = torch.from_numpy(1 - self.last_of_step / len(self.tokens))
+        return self.model.to_grid(share[None])[0].round(decimals=4).tolist()
 
 
-def timed(
-    decoder: Decoder,
+def _carried(x: Estimate, function: Callable[[float], float]) -> Estimate:
+    """`function` of an estimate, with its error to first order."""
+    if x.error is None:
+        return Estimate(float(function(x.value)))
+    change = function(x.value + x.error * 1e-3) - function(x.value)
+    return Estimate(float(function(x.value)), float(abs(change) * 1e3))
+
+
+def _rounds(count: int, batch_size: int) -> list[range]:
+    """Whole batches, and enough of them that the wait for a round's last image counts little."""
+    batches = -(-count // batch_size)
+    rounds = min(batches, ROUNDS, max(3, batches // 8))
+    edges = [min(count, batches * i // rounds * batch_size) for i in range(rounds + 1)]
+    return [range(*pair) for pair in itertools.pairwise(edges)]
+
+
+def draw(
     model: ImageModel,
+    decoder: Decoder,
     prompts: Sequence[Prompt],
     seed: int,
     batch_size: int,
-    progress: Callable[[int], object] | None = None,
-) -> Timed:
-    results, seconds, warm = list[Result](), 0.0, 0
-    for first in range(0, len(prompts), batch_size):
-        batch = prompts[first : first + batch_size]
-        if model.device.type != "cpu" and len(batch) != warm:  # compile and capture off the clock
-            warm = len(decoder.generate(batch, batch_size=batch_size))
+    baseline: Decoder | None = None,
+    progress: Progress = None,
+) -> Drawn:
+    """An image for each prompt, in rounds. One batch of `baseline` is timed around each round.
+
+    A machine's speed drifts over minutes, so each round is compared with its own neighbors.
+    Pixels are not timed: they cost every method the same.
+    """
+    drawn, one_batch = Drawn(model, len(prompts)), range(min(batch_size, len(prompts)))
+
+    def seconds_an_image(which: Decoder, indices: range, keep: bool = False) -> float:
         began = time.perf_counter()
-        results += decoder.generate(
-            batch, seed=seed + first, batch_size=batch_size, progress=progress
+        part, first = prompts[indices.start : indices.stop], seed + indices.start
+        made = which.generate(
+            part, seed=first, batch_size=batch_size, progress=progress if keep else None
         )
-        seconds += time.perf_counter() - began
-    return Timed(results, seconds)
+        for index, result in zip(indices, made, strict=True):
+            if keep:
+                drawn.add(index, result)
+        return (time.perf_counter() - began) / len(indices)
+
+    for which in filter(None, (decoder, baseline)):  # compiles and captures off the clock
+        seconds_an_image(which, one_batch)
+    before = seconds_an_image(baseline, one_batch) if baseline else 0
+    for indices in _rounds(len(prompts), batch_size):
+        ours = seconds_an_image(decoder, indices, keep=True)
+        drawn.seconds += ours * len(indices)
+        if baseline:
+            after = seconds_an_image(baseline, one_batch)
+            drawn.speed_ups.append((before + after) / 2 / ours)
+            before = after
+    return drawn

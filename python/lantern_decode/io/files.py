@@ -20,8 +20,20 @@ def replacing(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # as torch.save hides it
+        if isinstance(cause, OSError) and cause.errno and cause.filename in (None, str(partial)):
+            raise OSError(cause.errno, cause.strerror, str(path)) from error
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def clear_partials(folder: Path) -> None:
+    """Removes what `replacing` left in processes that were killed."""
+    for pattern in (".*.[0-9]*.partial", "*/.*.[0-9]*.partial"):
+        for path in folder.glob(pattern):
+            path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -16,6 +16,8 @@ SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", "
 
 
 def to_image(pixels: Tensor) -> Image.Image:
+    if not pixels.isfinite().all():  # they would be saved as black
+        raise ValueError("the pixel decoder gave NaN or infinity; check its weights and its dtype")
     levels = ((pixels.float() + 1) * 127.5).round().clamp(0, 255).byte()
     return Image.fromarray(levels.permute(1, 2, 0).cpu().numpy())
 

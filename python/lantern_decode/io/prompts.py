@@ -1,112 +1,119 @@
-"""Prompt files: text, CSV, TSV, a JSON list, JSON lines or COCO captions."""
+"""Prompts and labels from a file's records, and the choice of some of them."""
 
-import codecs
-import csv
-import io
-import json
 import re
-from collections.abc import Collection
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-COLUMNS = ("prompt", "prompts", "caption", "text", "label")
+import ftfy
 
+T = TypeVar("T")
 
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            text = data.decode("utf-16")
-        else:
-            try:
-                text = data.decode("utf-8-sig")
-            except UnicodeDecodeError:
-                text = data.decode("cp1252")  # what Excel and Notepad once saved
-    except UnicodeDecodeError:
-        text = "\0"
-    if re.search(r"[\x00-\x08\x0e-\x19]", text):
-        raise ValueError(f"{path} is not a text file")
-    return re.sub(r"\r\n?", "\n", text)
+_TEXTS = ("prompt", "prompts", "caption", "captions", "text")
+_LABELS = ("label", "labels", "class", "class_id")
+_IDS = ("image_id", "id", "item_id", "prompt_id", "file_name")
+COLUMNS = (*_TEXTS, *_LABELS)
 
 
-def _table(text: str, wanted: Collection[str]) -> list[dict[str, str]]:
-    text = re.sub(r"\A\s*(sep=.\n)?", "", text)
-    header = text.partition("\n")[0]
-    for separator in sorted("\t,;|", key=header.count, reverse=True):
-        names = next(csv.reader([header], delimiter=separator, skipinitialspace=True), [])
-        names = [name.strip().lower() for name in names]
-        if set(names) & set(wanted):
-            break
-    else:
-        raise ValueError(f"its header has no column named {' or '.join(wanted)}")
-    body = text.partition("\n")[2]
-    if len(names) == 1 and not re.search(r'^"', body, re.MULTILINE):
-        return [{names[0]: line} for line in body.split("\n")]  # a comma is part of the prompt
-    options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
-    try:
-        rows = list(csv.reader(io.StringIO(body), strict=True, **options))
-    except csv.Error:
-        if separator != "\t":
-            raise
-        # Files such as PartiPrompts never quote, so a quotation mark there is text.
-        rows = list(csv.reader(io.StringIO(body), quoting=csv.QUOTE_NONE, **options))
-    for number, row in enumerate(rows, 1):
-        if any(cell.strip() for cell in row[len(names) :]):
-            raise ValueError(f"row {number} has more fields than the header; quote its text")
-    return [dict(zip(names, row + [""] * len(names), strict=False)) for row in rows]
+class Entry(NamedTuple):
+    prompt: int | str
+    source_id: int | str | None = None  # what the file calls it
+    describes_image: bool = False  # if so, entries with one id are captions of one image
 
 
-def _json_lines(text: str) -> list[Any]:
-    records = []
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            records += [json.loads(line)] if line.strip() else []
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{error.msg}: line {number} column {error.colno}") from None
-    return records
+def _clean(value: Any, labelled: bool) -> int | str:
+    if value is None or value != value:  # pandas writes NaN for a blank
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, bool) or not isinstance(value, (int, str)):
+        raise ValueError(f"is not one prompt or label, but {str(value)[:40]}")
+    if isinstance(value, int):
+        return value
+    text = value.strip().strip("\u200b").strip()
+    # Spreadsheets also write 207 as 207.0, 207,00 and 2.07E+02.
+    if labelled and re.fullmatch(r"[+-]?\d+(,0{1,2}|\.\d*)?([eE]\+?0?\d)?", text):
+        number = float(text.replace(",", "."))
+        return int(number) if number.is_integer() else text
+    return text
 
 
-def read_records(path: Path, wanted: Collection[str] = COLUMNS) -> list[Any]:
-    """A line, a JSON value or a table's row for each entry. A table needs a `wanted` column."""
-    text, kind = read_text(path), path.suffix.lower()
-    try:
-        if kind in (".csv", ".tsv"):
-            return _table(text, wanted)
-        if kind == ".jsonl":
-            return _json_lines(text)
-        if kind != ".json":
-            return text.split("\n")
-        value = json.loads(text)
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
-    records = value.get("annotations") if isinstance(value, dict) else value
-    if not isinstance(records, list):
-        raise ValueError(f"{path} must hold a JSON list or COCO captions")
-    return records
+def _choices(record: Any, labelled: bool) -> list[int | str]:
+    """What the record's columns of the right kind hold, the preferred one first."""
+    if not isinstance(record, dict):
+        return [_clean(record, labelled)]
+    fields = {str(key).strip().lower(): value for key, value in record.items()}
+    for names in (_LABELS, _TEXTS) if labelled else (_TEXTS, _LABELS):
+        if values := [fields[name] for name in names if name in fields]:
+            first = _clean(values[0], labelled)
+            return [first] if first != "" else [_clean(value, labelled) for value in values]
+    raise ValueError("holds no prompt, caption, text or label")
 
 
 def as_prompt(record: Any, labelled: bool) -> int | str:
     """The record's label for a `labelled` model, or else its text, which is "" if it is blank."""
-    if isinstance(record, dict):
-        fields = {str(key).lower(): value for key, value in record.items()}
-        names = ("label", *COLUMNS) if labelled else COLUMNS
-        record = next((fields[name] for name in names if name in fields), None)
-    if isinstance(record, bool) or not isinstance(record, (int, str)):
-        raise ValueError(f"holds no {' or '.join(COLUMNS)}")
-    if isinstance(record, int):
-        return record
-    text = record.strip()
-    return int(text) if labelled and re.fullmatch(r"-?\d+", text) else text
+    return next((value for value in _choices(record, labelled) if value != ""), "")
 
 
-def read_prompts(path: Path, labelled: bool) -> list[int | str]:
-    prompts = []
-    for number, record in enumerate(read_records(path), 1):
+def is_blank(record: Any) -> bool:
+    """An empty line or row, as opposed to an entry that lacks its prompt."""
+    values = record.values() if isinstance(record, dict) else [record]
+    return all(isinstance(value, str) and not value.strip() for value in values)
+
+
+def _entry(record: Any, prompt: int | str) -> Entry:
+    fields = {str(k).lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
+    for name in _IDS:
+        if isinstance(found := fields.get(name), (int, str)) and str(found).strip():
+            return Entry(
+                prompt, found.strip() if isinstance(found, str) else found, name == _IDS[0]
+            )
+    return Entry(prompt)
+
+
+def to_entries(records: list[Any], labelled: bool, path: Path) -> list[Entry]:
+    """The prompts in the records of the file `path`. Whatever was not read as it stood is named."""
+    entries, notes = [], dict[str, list[int]]()
+    for number, record in enumerate(records, 1):
+        if is_blank(record):
+            continue
         try:
-            prompts.append(as_prompt(record, labelled))
+            preferred, prompt = _choices(record, labelled)[0], as_prompt(record, labelled)
         except ValueError as error:
             raise ValueError(f"entry {number} of {path} {error}") from None
-    prompts = [prompt for prompt in prompts if prompt != ""]
-    if not prompts:
+        if prompt == "":
+            notes.setdefault("skipped for want of a prompt", []).append(number)
+            continue
+        if preferred == "":
+            notes.setdefault("read from another column, the first being blank", []).append(number)
+        if isinstance(prompt, str) and not prompt.isascii():
+            prompt, saved = ftfy.fix_encoding(prompt), prompt
+            if prompt != saved:
+                notes.setdefault("repaired from a wrong encoding (as in cafÃ©)", []).append(number)
+        entries.append(_entry(record, prompt))
+    if not entries:
         raise ValueError(f"{path} holds no prompts")
-    return prompts
+    for what, numbers in notes.items():
+        more = f" and {len(numbers) - 1} more" if len(numbers) > 1 else ""
+        warnings.warn(f"{path}: {what}: entry {numbers[0]}{more}", stacklevel=2)
+    return entries
+
+
+def one_caption_an_image(entries: Sequence[Entry]) -> list[Entry]:
+    """Keeps the first of the captions that share an image id, as COCO's do in fives."""
+    first: dict[object, Entry] = {}
+    for number, entry in enumerate(entries):
+        first.setdefault(str(entry.source_id) if entry.describes_image else number, entry)
+    return list(first.values())
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """`count` items: whole turns through them, then the rest at even steps."""
+    turns, rest = divmod(count, len(items))
+    return list(items) * turns + [items[i * len(items) // rest] for i in range(rest)]
+
+
+def cycle(items: Sequence[T], count: int) -> list[T]:
+    """`count` items from the first on, as run folders of format 1 chose them."""
+    return [items[i % len(items)] for i in range(count)]

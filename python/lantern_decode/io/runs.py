@@ -1,24 +1,36 @@
-"""Output folders that belong to one run, so that it can resume and no other can overwrite it."""
+"""Output folders that belong to one run, so that it can resume and no other can overwrite it.
+
+A run is identified by the contents and settings that decide its output, and by nothing else.
+Files count by what they hold, never by their names. A setting that has no effect is None, which
+is also how one that run.json lacks is read: a new flag needs no new format if None is its default.
+"""
 
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-from filelock import FileLock
-from torch import nn
+from filelock import FileLock, Timeout
 
 from . import checkpoints, files
 
-FORMAT = 1  # of run.json, and of everything else in the folder
+FORMAT = 2  # of run.json, and of everything else in the folder
+_ADVICE = "choose another --out"
+
+Settings = dict[str, Any]
 
 
 def rank_and_size() -> tuple[int, int]:
-    """This process's place under torchrun."""
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    """This process's place under torchrun, which sets both variables. Clusters leave stray ones."""
+    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not (rank and size):
+        return 0, 1
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        raise ValueError(f"RANK is {rank} and WORLD_SIZE is {size}; unset them for one process")
+    return int(rank), int(size)
 
 
 def lock(folder: Path) -> FileLock:
@@ -29,37 +41,81 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def fingerprint(module: nn.Module | None) -> str:
-    """Tells weights apart wherever their files have moved, in fp32 and bf16 alike.
-
-    It sums their bits, so it does not depend on how our layers name, order or stack them.
-    """
-    total = 0
-    for weight in () if module is None else module.parameters():
-        for part in weight.detach().flatten().split(2**24):
-            total += int(part.bfloat16().view(torch.int16).sum())
-    return digest(total)
+def written(folder: Path, patterns: Sequence[str]) -> Iterator[Path]:
+    """The matching files, without empty ones or hidden ones such as macOS's `._*`."""
+    for pattern in patterns:
+        yield from (p for p in folder.glob(pattern) if p.name[0] != "." and p.stat().st_size)
 
 
-def claim(folder: Path, command: str, settings: dict[str, Any], outputs: Sequence[str]) -> None:
-    """Starts a run in `folder`, or checks that the one there is the same.
+def recorded(folder: Path, outputs: Sequence[str]) -> Settings:
+    """The settings, in any format, of the run in `folder`, if it has written some `outputs`."""
+    started = (folder / "run.json").is_file() and any(written(folder, outputs))
+    return checkpoints.read_json(folder / "run.json") if started else {}
 
-    `outputs` are patterns for what the run writes: without a run.json, none may exist.
+
+def check_same(folder: Path, theirs: Settings, ours: Settings, free: Collection[str] = ()) -> None:
+    ours = json.loads(json.dumps(ours))
+    for key in ours | theirs:
+        if key not in free and theirs.get(key) != ours.get(key):
+            there, here = ("not set" if s.get(key) is None else s[key] for s in (theirs, ours))
+            difference = f"{key} is {there} there and {here} here"
+            raise ValueError(f"{folder} holds a different run: {difference}; {_ADVICE}")
+
+
+def _in_use(folder: Path) -> bool:
+    for path in folder.glob(".rank-*"):
+        try:
+            with FileLock(path, blocking=False):
+                pass
+        except Timeout:
+            return True
+        path.unlink(missing_ok=True)  # its process was killed
+    return False
+
+
+@contextmanager
+def claim(
+    folder: Path,
+    settings: Settings,
+    outputs: Sequence[str],
+    upgrade: Callable[[Settings], Settings],
+    unused: Collection[str] = (),
+) -> Iterator[None]:
+    """Starts a run in `folder`, or checks that the one there is the same, and holds the folder.
+
+    Args:
+        outputs: patterns for what the run writes. Until one exists, any run may take the folder.
+        upgrade: turns the settings of a folder in format 1 into today's.
+        unused: settings that may still change, because nothing that they decide is written yet.
     """
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is not a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    record, advice = folder / "run.json", "choose another --out"
-    ours = json.loads(json.dumps({"format": FORMAT, "command": command, **settings}))
+    path, ours = folder / "run.json", json.loads(json.dumps({"format": FORMAT} | settings))
+    presence = FileLock(folder / f".rank-{rank_and_size()[0]}", blocking=False)
     with lock(folder):
-        if not record.exists():
-            for path in (path for pattern in outputs for path in folder.glob(pattern)):
-                raise ValueError(f"{path} exists and is not from a run that can resume; {advice}")
-            files.write_json(record, ours)
-        theirs = checkpoints.read_json(record)
-    if theirs.get("format") != FORMAT:
-        raise ValueError(f"{record} is not in a format that this version reads; {advice}")
-    for key, value in ours.items():
-        if theirs.get(key) != value:
-            difference = f"{key} is {theirs.get(key)} there and {value} here"
-            raise ValueError(f"{folder} holds a different run: {difference}; {advice}")
+        output, shared = next(written(folder, outputs), None), _in_use(folder)
+        if output and not path.exists():
+            raise ValueError(f"{output} exists and is not from a run that can resume; {_ADVICE}")
+        stored = theirs = checkpoints.read_json(path) if path.exists() else {}
+        if stored and stored.get("format") not in (1, FORMAT):
+            raise ValueError(f"{path} is not in a format that this version reads; {_ADVICE}")
+        if output or shared:
+            check_same(folder, {"command": stored.get("command")}, {"command": ours["command"]})
+            if stored["format"] == 1:
+                theirs = upgrade(stored) | {"format": FORMAT}
+            check_same(folder, theirs, ours, () if shared else unused)
+        if stored != ours:
+            files.write_json(path, ours)
+        if not shared:
+            files.clear_partials(folder)
+        try:
+            presence.acquire()
+        except Timeout:
+            raise ValueError(f"another process is writing to {folder}; {_ADVICE}") from None
+    try:
+        yield
+    finally:
+        with lock(folder):
+            presence.release()
+            Path(presence.lock_file).unlink(missing_ok=True)

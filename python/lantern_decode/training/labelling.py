@@ -1,45 +1,102 @@
 """The label or caption of each image in a folder."""
 
+import re
+import sys
+import warnings
 from pathlib import Path
 
 from ..io import images, prompts
+from ..io.records import read_records
+from ..io.text import read_text
 from ..models.base import ImageModel
 
+_SPLIT = re.compile(r"(train(ing)?|val(id|idation)?|test(ing)?|dev|eval)[\W_]*(set)?\d*", re.I)
+_REMEDY = "give each class one folder, named by its number, or list the images in metadata.csv"
 
-def _listed(folder: Path, table: Path, labelled: bool) -> dict[Path, int | str]:
-    found = {}
-    for number, record in enumerate(prompts.read_records(table, ["file_name"]), 1):
-        if isinstance(record, dict) and not any(str(value).strip() for value in record.values()):
+
+def _listed(
+    folder: Path, table: Path, labelled: bool, encoding: str | None
+) -> dict[Path, int | str]:
+    found: dict[Path, int | str] = {}
+    for number, record in enumerate(read_records(table, ["file_name"], encoding), 1):
+        if prompts.is_blank(record):
             continue
         try:
-            found[folder / record["file_name"].strip()] = prompts.as_prompt(record, labelled)
+            path = folder / record["file_name"].strip().replace("\\", "/")
+            prompt = prompts.as_prompt(record, labelled)
         except (ValueError, TypeError, KeyError, AttributeError):
             raise ValueError(
                 f"entry {number} of {table} needs a file_name and a text or label"
             ) from None
+        if found.setdefault(path, prompt) != prompt:
+            if labelled:
+                raise ValueError(f"entry {number} of {table} gives {path.name} a second label")
+            warnings.warn(f"{table}: an image with several captions takes the last", stacklevel=2)
+            found[path] = prompt
     return found
 
 
-def _by_subfolder(folder: Path, paths: list[Path]) -> dict[Path, int | str]:
+def _class_level(folder: Path, places: set[tuple[str, ...]], level: int = 0) -> int:
+    """The depth of the folders that name classes: 1 in train/3, and 0 in dogs/outdoors."""
+    names = {place[level] for place in places if len(place) > level}
+    pairs = {place[level : level + 2] for place in places if len(place) > level + 1}
+    below = [name for _, name in pairs]
+    numbered, numbered_below = (bool(x) and all(map(str.isdecimal, x)) for x in (names, below))
+    if any(map(_SPLIT.fullmatch, names)) or (len(names) == 1 and below and not numbered):
+        return _class_level(folder, places, level + 1)
+    # ImageNet's small copies keep each class's files in one folder, such as n01443537/images.
+    shared_below = 1 < len(set(below)) < len(below)
+    if numbered_below or (shared_below and not numbered):
+        example = Path(*min(pairs))
+        raise ValueError(f"in {folder}, either part of {example} could be the class; {_REMEDY}")
+    return level
+
+
+def _number_classes(folder: Path, names: list[str], labels: int) -> dict[str, int]:
     """Numbered folders give their numbers. Named ones count in sorted order, as in ImageNet."""
-    classes = {path: path.relative_to(folder).parts[0] for path in paths if path.parent != folder}
-    names = sorted(set(classes.values()))
-    numbered = all(name.isdecimal() for name in names)
-    labels = {name: int(name) if numbered else place for place, name in enumerate(names)}
-    return {path: labels[name] for path, name in classes.items()}
+    if all(map(str.isdecimal, names)):
+        return {name: int(name) for name in names}
+    for place, name in enumerate(names):
+        number = re.search(r"\d+", name)
+        all_carry_one = all(re.search(r"\d", other) for other in names)
+        if number and (name.isdecimal() or (all_carry_one and place != int(number[0]) < labels)):
+            raise ValueError(
+                f"the folders in {folder} are not all numbers, and in sorted order {name} would "
+                f"be class {place} of {', '.join(names[:5])}; {_REMEDY}"
+            )
+    if 0 < len(names) != labels:
+        warnings.warn(
+            f"{folder} has {len(names)} named classes and the model has {labels}, so sorted order "
+            f"may not give the model's labels; if it does not, {_REMEDY}",
+            stacklevel=2,
+        )
+    return {name: place for place, name in enumerate(names)}
 
 
-def label_images(folder: Path, model: ImageModel) -> list[tuple[Path, int | str]]:
+def _by_subfolder(folder: Path, paths: list[Path], labels: int) -> dict[Path, int | str]:
+    places = {path: path.relative_to(folder).parent.parts for path in paths}
+    level = _class_level(folder, set(places.values()))
+    classes = {path: place[level] for path, place in places.items() if len(place) > level}
+    numbers = _number_classes(folder, sorted(set(classes.values())), labels)
+    if shown := [f"{name} is {label}" for name, label in numbers.items()]:
+        shown = shown if len(shown) <= 20 else [*shown[:10], "...", *shown[-3:]]
+        print(f"labels from folders: {', '.join(shown)}", file=sys.stderr)
+    return {path: numbers[name] for path, name in classes.items()}
+
+
+def label_images(
+    folder: Path, model: ImageModel, encoding: str | None = None
+) -> list[tuple[Path, int | str]]:
     paths, labelled = images.find(folder), bool(model.labels)
     tables = [folder / f"metadata.{kind}" for kind in ("jsonl", "csv", "tsv")]
     if table := next((table for table in tables if table.exists()), None):
-        found = _listed(folder, table, labelled)
+        found = _listed(folder, table, labelled, encoding)
         paths = sorted({*paths, *found})  # a listed file that is absent is named when it is read
     else:
-        found = _by_subfolder(folder, paths) if labelled else {}
+        found = _by_subfolder(folder, paths, model.labels) if labelled else {}
         for path in paths:
             if path not in found and (beside := path.with_suffix(".txt")).exists():
-                found[path] = prompts.as_prompt(prompts.read_text(beside), labelled)
+                found[path] = prompts.as_prompt(read_text(beside, encoding), labelled)
     for path in paths:
         if path not in found:
             ways = "a subfolder for each class" if labelled else "a .txt file beside each image"

@@ -39,7 +39,7 @@ def from_images(
 
 def from_samples(decoder: Decoder, prompts: Prompts, seed: int, batch_size: int) -> Source:
     def make(indices: range) -> tuple[Prompts, Tensor]:
-        chosen = [prompts[i % len(prompts)] for i in indices]
+        chosen = prompts[indices.start : indices.stop]
         results = decoder.generate(chosen, seed=seed + indices[0], batch_size=batch_size)
         return chosen, torch.tensor([result.tokens for result in results])
 

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tqdm import tqdm
 
 from ..io import checkpoints, files, runs
 from ..models.base import ImageModel
-from ..models.eagle import Eagle, save_drafter
+from ..models.eagle import Eagle, load_drafter, save_drafter
 from .objective import Prediction, predict, top3_hits, training_loss
 from .schedule import warm_cosine
 from .token_set import Prompts
@@ -101,10 +102,30 @@ class Trainer:
         state = {"network": self.network.state_dict(), "optimizer": self.optimizer.state_dict()}
         lines = "".join(json.dumps(epoch) + "\n" for epoch in self.history)
         files.write_text(self.folder / "history.jsonl", lines)
-        with files.replacing(self.folder / "resume.pt") as partial:
-            torch.save(state | {"step": self.step, "history": self.history}, partial)
+        with files.replacing(self.folder / "resume.pt") as partial, partial.open("wb") as file:
+            torch.save(state | {"step": self.step, "history": self.history}, file)
+
+    def _save_drafter(self) -> None:
+        half = torch.bfloat16 if self.model.dtype == torch.bfloat16 else torch.float16
+        save_drafter(self.network, self.folder, half)
+
+    def _check_drafter(self) -> None:
+        """A resumed run writes the drafter only when it improves, so the best must be there."""
+        try:
+            load_drafter(self.folder, self.model)
+        except (ValueError, FileNotFoundError) as error:
+            if self.step % self.epoch_steps or self.history[-1]["top3"] < self.best:
+                raise ValueError(
+                    f"the best epoch's drafter is lost ({error}); to train it again from the "
+                    f"same tokens, delete {self.folder / 'resume.pt'}"
+                ) from None
+            if self.rank == 0:
+                warnings.warn(f"restored the drafter from resume.pt: {error}", stacklevel=2)
+                self._save_drafter()
 
     def run(self, save_seconds: float) -> None:
+        if self.history:
+            self._check_drafter()
         network = DistributedDataParallel(self.network) if self.size > 1 else self.network
         leader, saved = self.rank == 0, time.monotonic()
         with tqdm(total=self.steps, initial=self.step, desc="training", disable=not leader) as bar:
@@ -114,10 +135,7 @@ class Trainer:
                 if turn == 0:
                     top3 = self._top3()
                     if leader and top3 > self.best:
-                        half = (
-                            torch.bfloat16 if self.model.dtype == torch.bfloat16 else torch.float16
-                        )
-                        save_drafter(self.network, self.folder, half)
+                        self._save_drafter()
                     self.history.append({"epoch": epoch, "loss": loss, "top3": top3})
                 if leader and (turn == 0 or time.monotonic() - saved > save_seconds):
                     self._save()

@@ -1,0 +1,43 @@
+"""A user's own code, named on the command line as `file.py:name`. No stored file can name any."""
+
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from ..io import fingerprints
+
+
+class Plugin(NamedTuple):
+    name: str
+    value: Any
+    key: str  # name@fingerprint: it changes when the file is edited, and not when it is moved
+
+
+def _module(path: Path, fingerprint: str) -> ModuleType:
+    name = f"lantern_plugin_{fingerprint}"
+    if name not in sys.modules:
+        module = ModuleType(name)
+        module.__file__ = str(path)
+        sys.path.append(str(path.parent))  # so that it can import its neighbors, as a script can
+        sys.modules[name] = module  # dataclasses look there
+        try:
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def load(given: str, flag: str) -> Plugin:
+    file, _, name = given.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise ValueError(f"{flag} {given}: name your own as file.py:name")
+    path = Path(file).expanduser().resolve()
+    (fingerprint,) = fingerprints.of_files([path])
+    if fingerprint is None:
+        raise ValueError(f"{flag} {given}: {file} does not exist or cannot be read")
+    value = getattr(_module(path, fingerprint), name, None)
+    if value is None:
+        raise ValueError(f"{flag} {given}: {file} defines no {name}")
+    return Plugin(name, value, f"{name}@{fingerprint[:8]}")

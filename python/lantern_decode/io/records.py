@@ -1,0 +1,95 @@
+"""A file's entries, whatever its form: lines, a table's rows, JSON values, or a folder's files."""
+
+import csv
+import json
+import re
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from . import tables
+from .text import read_text
+
+_JSON = (".json", ".jsonl", ".ndjson", ".jsonlines")
+_MARKUP = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm", ".rtf", ".ipynb", ".py", ".tex")
+_MARKUP_START = re.compile(
+    r"\s*(\{\\rtf|<\?xml|<!doctype|<html|%PDF|version https://git-lfs)", re.I
+)
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
+_SPACE = re.compile(r"\s*")
+
+
+def _unwrap(value: Any, path: Path, wanted: Collection[str]) -> list[Any]:
+    """The entries in a file's one JSON value."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else [value]
+    fields = {key.lower(): field for key, field in value.items()}
+    for name in ("annotations", *wanted):  # COCO, {"prompts": [...]}, or a single entry
+        if name in fields:
+            nested = isinstance(fields[name], (list, dict))
+            return _unwrap(fields[name], path, wanted) if nested else [value]
+    if all(isinstance(field, dict) for field in value.values()):  # MJHQ: entries by their ids
+        return [{"id": key} | field for key, field in value.items()]
+    lists = [key for key, field in value.items() if isinstance(field, list)]
+    if len(lists) == 1:
+        warnings.warn(f"{path}: its list {lists[0]!r} was taken as the entries", stacklevel=2)
+        return value[lists[0]]
+    if all(isinstance(field, str) for field in value.values()):
+        warnings.warn(f"{path}: its keys were taken as ids, and its values as text", stacklevel=2)
+        return [{"id": key, "text": field} for key, field in value.items()]
+    raise ValueError("it must hold a JSON list, entries by their ids, or COCO captions")
+
+
+def _json(text: str, path: Path, wanted: Collection[str]) -> list[Any]:
+    """One value, or one after another as in JSON lines."""
+    decoder, values, end = json.JSONDecoder(), [], 0
+    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            where = text.count("\n", 0, min(error.pos, len(text.rstrip()))) + 1
+            raise ValueError(f"line {where} is not JSON: {error.msg}") from None
+        values.append(value)
+    return _unwrap(values[0], path, wanted) if len(values) == 1 else values
+
+
+def _folder(path: Path, encoding: str | None) -> list[Any]:
+    """An entry a .txt file, as in DPG-Bench, with 2.txt before 10.txt."""
+
+    def order(file: Path) -> list[Any]:
+        parts = re.split(r"(\d+)", file.name)
+        return [(int(part), part) if i % 2 else part for i, part in enumerate(parts)]
+
+    found = [f for f in path.iterdir() if f.suffix.lower() == ".txt" and f.name[0] != "."]
+    return [{"id": f.stem, "text": read_text(f, encoding)} for f in sorted(found, key=order)]
+
+
+def _parse(text: str, path: Path, wanted: Collection[str]) -> list[Any]:
+    kind = path.suffix.lower()
+    if kind in _MARKUP or _MARKUP_START.match(text):
+        raise ValueError("it is markup; save it as plain text, CSV or JSON")
+    if kind in _JSON or _JSON_START.match(text):
+        return _json(text, path, wanted)
+    lines, expected = text.split("\n"), kind in (".csv", ".tsv")
+    if header := tables.find_header(lines, wanted, expected=expected):
+        if not expected and len(header.names) == 1:
+            warnings.warn(f"{path}: {header.names[0]!r} was taken as a header", stacklevel=2)
+        return tables.read_table(path, lines, header, wanted)
+    if expected:
+        raise ValueError(f"its header has no column named {' or '.join(wanted)}")
+    if kind == ".md" or any("\t" in line.strip() for line in lines):
+        message = f"{path} names no column of prompts, so each whole line is one"
+        warnings.warn(f"{message}, tabs and markup included", stacklevel=2)
+    return lines
+
+
+def read_records(path: Path, wanted: Collection[str], encoding: str | None = None) -> list[Any]:
+    """A line, a JSON value or a table's row for each entry. A table needs a `wanted` column."""
+    if path.is_dir():
+        return _folder(path, encoding)
+    text = read_text(path, encoding)
+    try:
+        return _parse(text, path, wanted)
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"cannot read {path}: {error}") from None

@@ -1,0 +1,92 @@
+"""Folders that the first release wrote must resume, and give what it gave."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+OLD = Path(__file__).parents[1] / "data/format1"
+MODEL = ["--model", "gpt.pt", "--vq", "vq.pt", "--grid", 4, "--heads", 2, "--device", "cpu"]
+GENERATE = {
+    "jacobi": [],
+    "static": ["--drafter", "drafter", "--rule", "bounded", "--k", 5, "--delta", 0.5],
+}
+SWEEP = ["sweep", *MODEL, "--features", "dino", "--count", 8, "--out", "sweep", "--rule", "exact"]
+TRAIN = ["train-drafter", *MODEL, "--samples", 20, "--lr", 0.02, "--epochs", 2, "--out", "training"]
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path, monkeypatch):
+    shutil.copytree(OLD, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def generate(name):
+    return ["generate", *MODEL, "--label", 2, 0, 1, *GENERATE[name], "--out", name]
+
+
+def table(folder):
+    return list(csv.DictReader(Path(folder, "sweep.csv").read_text().splitlines()))
+
+
+@pytest.mark.parametrize("name", GENERATE)
+def test_generate_resumes_with_its_draft_and_gives_the_same_images(name, lantern):
+    results = Path(name, "results.jsonl")
+    results.write_text(results.read_text().splitlines(keepends=True)[0])
+    Path(name, "00002.png").unlink()
+    printed = lantern(*generate(name))
+    assert "2 new and 1 earlier" in printed and "did not record the dtype" in printed
+    assert results.read_bytes() == (OLD / results).read_bytes()
+    with Image.open(f"{name}/00002.png") as ours, Image.open(OLD / name / "00002.png") as theirs:
+        assert ours.tobytes() == theirs.tobytes()
+    assert json.loads(Path(name, "run.json").read_text())["format"] == 2
+    assert "warning" not in lantern(*generate(name))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--delta", 0.4], "budget is 0.5"), (["--cfg", 2], "cfg_scale"), (["--label", 1], "prompts")],
+)
+def test_another_run_leaves_it_as_it_was(flags, message, lantern):
+    assert message in lantern(*generate("static"), *flags, fails=True)
+    assert Path("static/run.json").read_bytes() == (OLD / "static/run.json").read_bytes()
+
+
+def test_another_model_is_refused(lantern):
+    saved = torch.load("gpt.pt")
+    saved["model"]["output.weight"][0, 0] += 1
+    torch.save(saved, "gpt.pt")
+    for command in (generate("jacobi"), SWEEP, TRAIN):
+        assert "model is" in lantern(*command, fails=True)
+
+
+def test_a_sweep_keeps_its_rows_and_draws_the_missing_one_as_before(lantern):
+    Path("sweep/rows/static-exact.json").unlink()
+    assert "another --drafter" in lantern(*SWEEP, "--draft", "jacobi", fails=True)
+    lantern(*SWEEP, "--drafter", "drafter", "--draft", "static", "--window", 4)
+    ours, theirs = table("sweep"), table(OLD / "sweep")
+    for new, old in zip(ours[:2], theirs, strict=False):
+        assert {key: new[key] for key in old} == old
+    assert ours[1]["window"] == "4" and len(ours) == 3
+    for key in ("tokens_a_step", "distance"):
+        assert float(ours[2][key]) == pytest.approx(float(theirs[2][key]), rel=1e-3)
+
+    # Other features: plain decoding is drawn again, and the row outside the grid has no tokens.
+    lantern(*SWEEP, "--drafter", "drafter", "--draft", "static", "--feature-size", 4)
+    assert [bool(row["distance"]) for row in table("sweep")] == [True, False, True]
+
+
+def test_training_ends_as_it_would_have(lantern):
+    shard = Path("training/tokens/000000.safetensors")
+    shard.unlink()
+    Path("training/history.jsonl").unlink()
+    assert "2/4" in lantern(*TRAIN)
+    assert torch.equal(load_file(shard)["tokens"], load_file(OLD / shard)["tokens"])
+    last = json.loads(Path("training/history.jsonl").read_text().splitlines()[1])
+    assert last == pytest.approx({"epoch": 2, "loss": 0.5533334, "top3": 0.4}, rel=1e-4)
+    assert "0.400" in lantern(*TRAIN)

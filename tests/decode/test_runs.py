@@ -1,0 +1,152 @@
+"""What identifies a run, and how errors reach the user."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lantern_decode.cli import generate
+from lantern_decode.cli.main import main
+from lantern_decode.io import fingerprints, runs
+from support import families
+from support.models import llamagen, save
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return ["generate", *save(llamagen(), tmp_path), "--label", 1, 0, "--out", "out"]
+
+
+STATIC = "--drafter drafter --draft static --tree"
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("--draft none", "--draft none --window 3 --drafter drafter --rule bounded"),
+        ("--draft jacobi", "--draft jacobi --window 32 --delta 0.3 --k 4 --drafter drafter"),
+        ("--top-k 0", "--top-k 12 --batch-size 1"),
+        ("--temperature 0", "--temperature 0 --top-k 3 --top-p 0.5"),
+        (f"{STATIC} [[0],[1],[0,0]]", f"{STATIC} [(0,0),(1,),(0,)]"),
+    ],
+)
+def test_a_setting_without_effect_does_not_count(first, second, command, lantern):
+    lantern(*command, *first.split())
+    assert "0 new and 2 earlier" in lantern(*command, *second.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "key"),
+    [
+        ("--dtype bfloat16", "dtype"),
+        ("--window 3", "window"),
+        ("--top-p 0.5", "top_p"),
+        ("--rule bounded", "rule"),
+        ("--draft none", "draft"),
+    ],
+)
+def test_a_setting_with_an_effect_does(flags, key, command, lantern):
+    lantern(*command, "--draft", "jacobi")
+    assert f"run: {key} is" in lantern(*command, *flags.split(), fails=True)
+
+
+@pytest.mark.parametrize(("file", "key"), [("gpt.pt", "model"), ("vq.pt", "vq")])
+def test_weights_count_by_their_exact_values_and_places(file, key, command, lantern):
+    lantern(*command)
+    weights = torch.load(file)["model"]
+    save_file({name: x.clone() for name, x in reversed(weights.items())}, "moved.safetensors")
+    assert "0 new" in lantern(*command, f"--{key}", "moved.safetensors")
+    name = next(name for name, x in weights.items() if x.ndim == 2)
+    for changed in (weights[name].flip(0), weights[name] * (1 + 1e-6)):
+        torch.save({"model": weights | {name: changed}}, file)
+        assert f"run: {key} is" in lantern(*command, fails=True)
+
+
+def test_a_head_and_a_config_count(tmp_path):
+    families.save("anole", tmp_path)
+    (folder,) = {path.parent for path in tmp_path.rglob("model.safetensors")}
+    found = {fingerprints.of_checkpoint(folder)}
+    config = json.loads((folder / "config.json").read_text())
+    for change in ({"transformers_version": "9"}, {"rms_norm_eps": 0.1}):
+        (folder / "config.json").write_text(json.dumps(config | change))
+        found.add(fingerprints.of_checkpoint(folder))
+    weights = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    weights["lm_head.weight"] *= 2
+    save_file(weights, folder / "model.safetensors")
+    assert len(found) == 2 and fingerprints.of_checkpoint(folder) not in found
+
+
+def test_a_text_encoder_counts_by_its_contents(hub, lantern, tmp_path):
+    name = hub("google/flan-t5-small")
+    flags = ["generate", *save(llamagen(caption=(8, 512)), tmp_path), "--prompt", "a fox"]
+    lantern(*flags, "--out", tmp_path / "out")
+    folder = fingerprints.checkpoints.locate(name)
+    assert "0 new" in lantern(*flags, "--out", tmp_path / "out", "--text-encoder", folder)
+
+
+def test_a_run_that_wrote_nothing_starts_again(command, lantern, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(generate, "_draw", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        assert "out of memory" in lantern(*command, fails=True)
+    assert "2 new" in lantern(*command, "--seed", 5)
+
+
+def test_but_not_while_it_is_running(command, lantern, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("RANK", "1"), patch.setenv("WORLD_SIZE", "2")
+        running = runs.claim(tmp_path / "out", {"command": "generate"}, [], dict)
+        running.__enter__()
+    assert "different run" in lantern(*command, fails=True)
+    running.__exit__(None, None, None)
+    assert "2 new" in lantern(*command)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data + b"\0" * 99,
+        lambda data: data[:30] + b"\0" * 99 + data,
+        lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n"),
+    ],
+)
+def test_what_crashes_and_editors_leave_is_cleared(damage, command, lantern, tmp_path):
+    lantern(*command)
+    shutil.copytree("out", "clean")
+    results = tmp_path / "out/results.jsonl"
+    results.write_bytes(damage(results.read_bytes()))
+    (tmp_path / "out/.00001.png.77.partial").touch(), (tmp_path / "out/.rank-3").touch()
+    (tmp_path / "out/00000.png").write_bytes(b"")
+    assert "1 new and 1 earlier" in lantern(*command)
+    out, clean = (
+        {p.name: p.read_bytes() for p in tmp_path.glob(f"{x}/*")} for x in ("out", "clean")
+    )
+    assert out == clean
+
+
+def test_someone_elses_line_is_never_dropped(command, lantern, tmp_path):
+    lantern(*command)
+    with (tmp_path / "out/results.jsonl").open("a") as file:
+        file.write("my note\n")
+    assert "line 3" in lantern(*command, fails=True)
+
+
+@pytest.mark.parametrize("variable", ["RANK", "WORLD_SIZE"])
+def test_a_stray_variable_leaves_one_process(variable, command, lantern, monkeypatch):
+    monkeypatch.setenv(variable, "2")
+    assert "2 new" in lantern(*command)
+
+
+@pytest.mark.parametrize("bug", [lambda *_: int("x"), lambda *_: json.loads("{"), runs.lock])
+def test_a_bug_keeps_its_traceback(bug, command, monkeypatch):
+    monkeypatch.setattr(generate, "_draw", bug)
+    with pytest.raises((ValueError, TypeError)):
+        main(list(map(str, command)))
+
+
+def test_so_does_a_slip_inside_our_own_code(command, monkeypatch):
+    monkeypatch.setattr(runs, "rank_and_size", lambda: (0, 1, 2))
+    with pytest.raises(ValueError, match="too many values"):
+        main(list(map(str, command)))

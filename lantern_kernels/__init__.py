@@ -6,6 +6,7 @@ from .ops.aggregate import aggregate
 from .ops.attention import tree_attention
 from .ops.cache import compact_cache
 from .ops.distribution import distribution
+from .ops.noisy import NoisyVerdict, noisy_top_k, verify_with_noise
 from .ops.proximity import proximity_table
 from .ops.sample import sample
 from .ops.uniforms import uniforms
@@ -19,6 +20,7 @@ __all__ = [
     "Exact",
     "Lantern",
     "LanternPP",
+    "NoisyVerdict",
     "Rule",
     "Status",
     "Tree",
@@ -28,9 +30,11 @@ __all__ = [
     "capture",
     "compact_cache",
     "distribution",
+    "noisy_top_k",
     "proximity_table",
     "sample",
     "tree_attention",
     "uniforms",
     "verify",
+    "verify_with_noise",
 ]

@@ -36,3 +36,16 @@ class Pooling(NamedTuple):
     neighbors: Tensor | None  # [C,k]; None under the exact rule
     budget: Setting  # delta or the ratio
     offset: int
+
+
+class Progress(NamedTuple):
+    """How far a decoder's B images have come. All are int64, and `commit` updates them."""
+
+    tokens: Tensor  # [B,length]
+    path: Tensor  # [B,length]: the node that each token followed
+    count: Tensor  # [B]: tokens so far. An image of `length` tokens is finished
+    last: Tensor  # [B,1]: the newest token
+    root: Tensor  # [B,rows]: cache slots, which advance with `count`
+    steps: Tensor  # [B]
+    relaxed: Tensor  # [B]
+    status: Tensor  # [B]

@@ -2,17 +2,23 @@
 
 import importlib
 import os
+import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
 T = TypeVar("T")
 
+_RECORDING = threading.Lock()  # a recording starts with a wait for the device, which ends another
 
-def capture(step: Callable[[], T], device: torch.device | str) -> Callable[[], T]:
+
+def capture(
+    step: Callable[[], T], device: torch.device | str, *, share: Callable[[], Any] | None = None
+) -> Callable[[], T]:
     """Returns a function whose every call does the work of exactly one call of `step`.
 
     `step` takes no arguments. It reads and updates, in place, tensors that it holds; it must not
@@ -22,13 +28,16 @@ def capture(step: Callable[[], T], device: torch.device | str) -> Callable[[], T
     On CUDA the first call is eager, so that kernels compile, and the second records a CUDA graph.
     On Gaudi it is an HPU graph under PT_HPU_LAZY_MODE=1, and `hpu_backend` otherwise. On any
     other device `step` runs as it is.
+
+    `share` is an earlier result of `capture`. On CUDA the two graphs then use the same scratch
+    memory, so they must never run at the same time.
     """
     if not callable(step):
         raise TypeError(f"step must be callable, not {type(step).__name__}")
     device = torch.device(device)
     step = _without_gradients(step)
     if device.type == "cuda":
-        return _cuda_graph(step, device)
+        return _CudaGraph(step, device, share)
     if device.type != "hpu":
         return lambda: _copy(step())
     hpu = importlib.import_module("habana_frameworks.torch.hpu")
@@ -36,6 +45,19 @@ def capture(step: Callable[[], T], device: torch.device | str) -> Callable[[], T
         return _hpu_graph(step, hpu)
     compiled = torch.compile(step, backend="hpu_backend", dynamic=False)
     return lambda: _copy(compiled())
+
+
+class _Generators(TorchFunctionMode):
+    """Notes the generators that a step draws from. A graph advances only those that it knows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[torch.Generator] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and kwargs.get("generator") is not None:
+            self.seen.add(kwargs["generator"])
+        return func(*args, **(kwargs or {}))
 
 
 def _without_gradients(step: Callable[[], T]) -> Callable[[], T]:
@@ -47,33 +69,42 @@ def _without_gradients(step: Callable[[], T]) -> Callable[[], T]:
 
 
 def _copy(result: T) -> T:
-    return _pytree.tree_map_only(Tensor, Tensor.clone, result)
+    return result if result is None else _pytree.tree_map_only(Tensor, Tensor.clone, result)
 
 
-def _cuda_graph(step: Callable[[], T], device: torch.device) -> Callable[[], T]:
-    warm = False
-    recorded: tuple[torch.cuda.CUDAGraph, T] | None = None
-    if device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
+class _CudaGraph(Generic[T]):
+    def __init__(self, step: Callable[[], T], device: torch.device, share: object) -> None:
+        if device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.step, self.device = step, device
+        self.generators: set[torch.Generator] | None = None  # known after the first call
+        self.recorded: tuple[torch.cuda.CUDAGraph, T] | None = None
+        # torch's default capture stream belongs to whichever device captured first, and the
+        # allocator reuses a pool's memory only within one stream.
+        self.memory: tuple[Any, torch.cuda.Stream] = (
+            share.memory
+            if isinstance(share, _CudaGraph) and share.device == device
+            else (torch.cuda.graph_pool_handle(), torch.cuda.Stream(device))
+        )
 
-    def run() -> T:
-        nonlocal warm, recorded
-        with torch.cuda.device(device):
-            if not warm:
-                result, warm = _copy(step()), True
+    def __call__(self) -> T:
+        with torch.cuda.device(self.device):
+            if self.generators is None:
+                with _Generators() as generators:
+                    result = _copy(self.step())
+                self.generators = generators.seen
                 return result
-            if recorded is None:
+            if self.recorded is None:
                 graph = torch.cuda.CUDAGraph()
-                # The default capture stream belongs to whichever device captured first. Other
-                # threads, such as NCCL's watchdog, must stay free to call CUDA.
-                stream = torch.cuda.Stream(device)
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                    result = step()
-                recorded = graph, result
-            recorded[0].replay()
-            return _copy(recorded[1])
-
-    return run
+                for generator in self.generators:
+                    graph.register_generator_state(generator)
+                # Other threads, such as NCCL's watchdog, must stay free to call CUDA.
+                mode = "thread_local"
+                with _RECORDING, torch.cuda.graph(graph, *self.memory, capture_error_mode=mode):
+                    result = self.step()
+                self.recorded = graph, result
+            self.recorded[0].replay()
+            return _copy(self.recorded[1])
 
 
 def _hpu_graph(step: Callable[[], T], hpu: Any) -> Callable[[], T]:
@@ -81,7 +112,10 @@ def _hpu_graph(step: Callable[[], T], hpu: Any) -> Callable[[], T]:
 
     def flat() -> list[Any]:
         # Habana's wrapper finds tensors in lists, but not in objects such as a Verdict.
-        leaves, spec = _pytree.tree_flatten(step())
+        with _Generators() as generators:
+            leaves, spec = _pytree.tree_flatten(step())
+        if generators.seen:
+            raise ValueError("an HPU graph cannot advance a generator; pass uniforms instead")
         structure[:] = [spec]
         return leaves
 

@@ -2,7 +2,6 @@ import importlib.util
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -31,19 +30,7 @@ def device(request):
     return torch.device("cpu" if on_cpu or not torch.cuda.is_available() else "cuda:0")
 
 
-@pytest.fixture(scope="session")
-def conformance():
-    """The folder of real decoding steps and checkpoints, which is too large to ship."""
-    folder = os.environ.get("LANTERN_CONFORMANCE")
-    if not folder:
-        pytest.skip("set LANTERN_CONFORMANCE to the folder of conformance data")
-    return Path(folder)
-
-
-_CPU = ["cpu"] if "verify" in backends.cpu.OPERATIONS else []
-
-
-@pytest.fixture(params=["reference", *_CPU, "triton", "cuda"])
+@pytest.fixture(params=["reference", "cpu", "triton", "cuda"])
 def backend(request, device, monkeypatch):
     if request.param == "cuda" and device.type == "cpu":
         emulator.install(monkeypatch)
@@ -51,7 +38,7 @@ def backend(request, device, monkeypatch):
     backends.choose.cache_clear()
 
 
-@pytest.fixture(params=["reference", *_CPU, "triton"])
+@pytest.fixture(params=["reference", "cpu", "triton"])
 def fused_or_reference(request):
     """For the operations that have no CUDA C++ kernel."""
     return request.param

@@ -30,7 +30,6 @@ OPERATIONS = {
     "commit",
     "couple",
     "gather_inputs",
-    "keep_best",
-    "pick_children",
+    "likeliest",
     "place_nodes",
 }

@@ -51,8 +51,11 @@ def guide(logits: Tensor, uncond: Tensor | None, cfg_scale: Setting) -> tuple[Te
     return torch.where(masked, -torch.inf, z), sound.all(-1) & ~masked.all(-1)
 
 
-def softmax(z: Tensor, filters: Filters) -> Tensor:
-    """p. The filters compare z itself, since dividing by the temperature can only add ties."""
+def truncate(z: Tensor, filters: Filters) -> Tensor:
+    """z, with -inf at the tokens that top-k and top-p cut. At temperature 0 they cut none.
+
+    The filters compare z itself, since dividing by the temperature can only add ties.
+    """
     _, temperature, top_k, top_p = filters
     width = z.shape[-1]
     if isinstance(temperature, Tensor):
@@ -60,7 +63,7 @@ def softmax(z: Tensor, filters: Filters) -> Tensor:
         temperature = torch.where(greedy, 1.0, temperature)
         top_k, top_p = torch.where(greedy, 0.0, top_k), torch.where(greedy, 1.0, top_p)
     elif temperature == 0:
-        temperature, top_k, top_p = 1.0, 0, 1.0
+        return z
     peak = z.amax(-1, keepdim=True)
 
     if isinstance(top_k, Tensor):
@@ -77,7 +80,13 @@ def softmax(z: Tensor, filters: Filters) -> Tensor:
         likelier = F.pad(mass[..., :-1], (1, 0))
         floor = torch.where((likelier < top_p) | (top_p >= 1), ordered, torch.inf)
         z = torch.where(z >= floor.amin(-1, keepdim=True), z, -torch.inf)
-    return ((z - peak) / temperature).softmax(-1)
+    return z
+
+
+def softmax(z: Tensor, filters: Filters) -> Tensor:
+    """p."""
+    temperature = filters.temperature + (filters.temperature == 0)  # greedy requests use 1
+    return ((truncate(z, filters) - z.amax(-1, keepdim=True)) / temperature).softmax(-1)
 
 
 def distribution(target: Target) -> Tensor:

@@ -7,7 +7,7 @@ same bits. csrc/common/noise.h and triton/noise.py take the same steps in the sa
 import torch
 from torch import Tensor
 
-from .uniforms import _halves, threefry
+from .uniforms import halves, threefry
 
 _SQRT_HALF, _LN_2 = 0.70710677, 0.69314718
 
@@ -42,7 +42,7 @@ def from_bits(high: Tensor, low: Tensor) -> Tensor:
 def gumbel(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
     """fp32 [B,M,V] for `seeds` [B], `positions` [B,M] and `tokens` [V] or [B,M,V]."""
     key = threefry(
-        *_halves(seeds[:, None].expand_as(positions).flatten()), *_halves(positions.flatten())
+        *halves(seeds[:, None].expand_as(positions).flatten()), *halves(positions.flatten())
     )
     k0, k1 = (word.view(*positions.shape, 1) for word in key)
     tokens = tokens.int()

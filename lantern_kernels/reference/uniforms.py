@@ -22,13 +22,13 @@ def threefry(k0: Tensor, k1: Tensor, x0: Tensor, x1: Tensor) -> tuple[Tensor, Te
     return x0, x1
 
 
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+def halves(x: Tensor) -> tuple[Tensor, Tensor]:
     # Two shifts stay defined on int32, and on a device that narrows int64.
     return x.int()[:, None], (x >> 16 >> 16).int()[:, None]
 
 
 def uniforms(seeds: Tensor, counter: Tensor, n: int) -> Tensor:
-    key = threefry(*_halves(seeds), *_halves(counter))
+    key = threefry(*halves(seeds), *halves(counter))
     index = torch.arange(n, dtype=torch.int32, device=seeds.device)
     bits, _ = threefry(*key, index, torch.zeros_like(index))
     return ((bits >> 8) & 0xFFFFFF).float() * 2.0**-24

@@ -10,7 +10,7 @@ OPERATIONS = {
     "build_tree", "tree_attention", "compact_cache", "proximity_table",
     "noisy_top_k", "verify_with_noise", "grow_tree", "remember",
     "add_norm", "rotate_and_store", "swiglu",
-    "place_nodes", "commit", "couple", "pick_children", "keep_best", "gather_inputs",
+    "place_nodes", "commit", "couple", "likeliest", "gather_inputs",
 }  # fmt: skip
 
 

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .uniforms import _halves, _threefry
+from .uniforms import halves, threefry
 
 
 @triton.jit
 def noise_key(seed_at: tensor, position: tensor) -> tuple:
     """For the seed at an address and an int64 position."""
-    low, high = _halves(seed_at)
-    return _threefry(low, high, position.to(tl.uint32), (position >> 32).to(tl.uint32))
+    low, high = halves(seed_at)
+    return threefry(low, high, position.to(tl.uint32), (position >> 32).to(tl.uint32))
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def _minus_log(fraction: tensor, power: tensor) -> tensor:
 
 @triton.jit
 def gumbel(key: tl.tuple, tokens: tensor) -> tensor:
-    high, low = _threefry(key[0], key[1], tokens.to(tl.uint32), tl.full(tokens.shape, 1, tl.uint32))
+    high, low = threefry(key[0], key[1], tokens.to(tl.uint32), tl.full(tokens.shape, 1, tl.uint32))
     v = (high >> 8).to(tl.float32) * 2.0**-24 + ((low >> 8) | 1).to(tl.float32) * 2.0**-48
     v = tl.minimum(v, 1 - 2.0**-24)
     fraction, power = _split(1.0 - v)

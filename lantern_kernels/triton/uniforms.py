@@ -16,7 +16,7 @@ def _mix(x0: tensor, x1: tensor, BY: constexpr) -> tuple:
 
 
 @triton.jit
-def _threefry(k0: tensor, k1: tensor, x0: tensor, x1: tensor) -> tuple:
+def threefry(k0: tensor, k1: tensor, x0: tensor, x1: tensor) -> tuple:
     k2 = k0 ^ k1 ^ 0x1BD11BDA
     x0, x1 = x0 + k0, x1 + k1
     for group in tl.static_range(1, 6):
@@ -30,7 +30,7 @@ def _threefry(k0: tensor, k1: tensor, x0: tensor, x1: tensor) -> tuple:
 
 
 @triton.jit
-def _halves(at: tensor) -> tuple:
+def halves(at: tensor) -> tuple:
     x = tl.load(at).to(tl.int64)
     return x.to(tl.uint32), (x >> 32).to(tl.uint32)
 
@@ -44,10 +44,10 @@ def uniforms_kernel(
     blocks = tl.cdiv(n, BLOCK)
     request = (tl.program_id(0) // blocks).to(tl.int64)
     index = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    s0, s1 = _halves(seeds + request * seed_stride)
-    c0, c1 = _halves(counter + request * counter_stride)
-    k0, k1 = _threefry(s0, s1, c0, c1)
-    bits = _threefry(k0, k1, index.to(tl.uint32), tl.zeros((BLOCK,), tl.uint32))[0]
+    s0, s1 = halves(seeds + request * seed_stride)
+    c0, c1 = halves(counter + request * counter_stride)
+    k0, k1 = threefry(s0, s1, c0, c1)
+    bits = threefry(k0, k1, index.to(tl.uint32), tl.zeros((BLOCK,), tl.uint32))[0]
     tl.store(out + request * n + index, (bits >> 8).to(tl.float32) * 2.0**-24, index < n)
 
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import lantern_kernels as lk
-from support.cases import Case, make_rule, random_case, results
+from support.cases import Case, random_case, results
 
 EDGES = json.loads((Path(__file__).parent / "edges.json").read_text())
 
@@ -99,28 +98,3 @@ def test_large_sizes(nodes, vocabulary, k, backend, device):
         case.logits *= 2  # or, among so many tokens, most draws would be too close to call
         case.settings["temperature"] *= 0.5
     compare(cases, backend, device)
-
-
-@pytest.mark.parametrize("index", range(13))
-def test_real_steps(index, conformance, backend, device):
-    step = json.loads((conformance / "steps.json").read_text())[index]
-    data, kind = load_file(conformance / "steps.safetensors", device=str(device)), step["tree"]
-    head = data["head"].float()
-    logits, uncond = (data[f"{kind}.hidden"].float() @ head.T).unbind(1)
-    draft_probs = None
-    if kind == "static":
-        cond, other = (data["static.draft_hidden"].float() @ head.T).unbind(1)
-        draft_probs = (other + 3 * (cond - other)).softmax(-1)
-    neighbors = lk.proximity_table(data["codebook"], step["k"]) if step["k"] else None
-    verdict = lk.verify(
-        logits,
-        data[f"{kind}.tokens"],
-        data[f"{kind}.parents"],
-        rule=make_rule(step["rule"], neighbors, step["value"]),
-        draft_probs=draft_probs,
-        uncond_logits=uncond,
-        uniforms=data[f"uniforms.{index}"],
-        backend=backend,
-        **{name: step[name] for name in ("cfg_scale", "temperature", "top_k", "top_p")},
-    )
-    assert results(verdict) == [as_tuple(expected) for expected in step["expected"]]

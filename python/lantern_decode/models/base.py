@@ -1,18 +1,18 @@
 """What the decoding loop asks of a model. R rows are B prompts, then their B null prompts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+import lantern_kernels as lk
+from lantern_kernels.ops.rotation import Rotary
 
 from .vqgan import VQGAN
 
 Prompt = int | str | Tensor  # a class, a caption, or a caption's encoder states [length, width]
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v), each [R,heads,M,D]
-Rotate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # (q, k), each [R,M,heads,D]
 
 
 class Shape(NamedTuple):
@@ -36,17 +36,26 @@ class Prefix(NamedTuple):
     def rows(self, index: Tensor | slice) -> "Prefix":
         return Prefix(*(field[index] for field in self))
 
+    @property
+    def shift(self) -> Tensor:
+        """[R]: a slot's position minus its number, when the prefix begins at slot 0."""
+        return self.origin - self.embeds.shape[1]
 
-def causal(start: Tensor) -> Attend:
-    """Attention over whole left-padded sequences. A padded slot sees only itself."""
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        slots = torch.arange(q.shape[2], device=q.device)
-        query = slots[:, None]
-        seen = ((slots <= query) & (slots >= start[:, None, None, None])) | (slots == query)
-        return F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=q.shape[1] != k.shape[1])
+class Context(NamedTuple):
+    """Where a pass's inputs stand, and what they attend to. Its [R] tensors are int64.
 
-    return attend
+    With no `tree`, the inputs are whole left-padded sequences from slot 0, each slot sees those
+    before it, and slot s has position s + shift. Otherwise they are the tree's last M nodes: node n
+    goes in slot root + n, has position root + depth[n] + shift, and sees the slots before the
+    root and its own ancestors.
+    """
+
+    start: Tensor  # [R]: the first slot that is not padding
+    shift: Tensor  # [R]
+    cache: Tensor | None = None  # [layers,2,R,Hkv,S,D], which the pass writes. A tree needs one.
+    tree: lk.Tree | None = None  # [N] or [R,N]
+    root: Tensor | None = None  # [R]: the slot of the tree's node 0
 
 
 class ImageModel(nn.Module, ABC):
@@ -60,30 +69,50 @@ class ImageModel(nn.Module, ABC):
     cfg_scale: float  # the authors' sampling settings
     top_k: int
     labels: int = 0  # classes; 0 for a model that reads captions
+    forced: Tensor | None  # [length]: the token that each position must take, or -1
     needs_vq = True  # a family with a tokenizer of its own overrides codebook, decode, encode, side
 
     def __init__(self) -> None:
         super().__init__()
         self.vq: VQGAN | None = None
+        self.register_buffer("forced", None)
+
+    @property
+    def rotary(self) -> Rotary:
+        """The rotation of queries and keys, on the model's device. Drafters share it.
+
+        A family sets it once, with rates on the CPU. They are no buffer, which `to` would round.
+        """
+        device = self.device
+        if self._placed.rates.device != device:
+            with torch.inference_mode(False):
+                self._placed = self._rotary._replace(rates=self._rotary.rates.to(device))
+        return self._placed
+
+    @rotary.setter
+    def rotary(self, rotary: Rotary) -> None:
+        self._rotary = self._placed = rotary
 
     @abstractmethod
-    def condition(self, prompts: Sequence[Prompt]) -> Prefix: ...
+    def condition(
+        self, prompts: Sequence[Prompt], negatives: Sequence[Prompt | None] | None = None
+    ) -> Prefix:
+        """The B prompts' rows, then for each its negative prompt's, or else the null prompt's."""
 
     @abstractmethod
     def embed(self, tokens: Tensor) -> Tensor:
         """[R,M] to [R,M,width]."""
 
     @abstractmethod
-    def rotary(self, positions: Tensor) -> Rotate:
-        """The rotation of queries and keys at `positions` [R,M]. Drafters share it."""
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """Embeddings [R,M,width] to final normed states."""
 
     @abstractmethod
-    def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Embeddings [R,M,width] to final normed states. `attend` owns the mask and the cache."""
+    def head(self, states: Tensor, index: Tensor | None) -> Tensor:
+        """Logits [R,M,vocabulary] for the image's tokens number `index` [R,M].
 
-    @abstractmethod
-    def head(self, states: Tensor, index: Tensor) -> Tensor:
-        """Logits [R,M,vocabulary] for the image's tokens number `index` [R,M]."""
+        Only a model with `forced` tokens reads `index`.
+        """
 
     def vqgan(self) -> VQGAN:
         if self.vq is None:
@@ -130,6 +159,26 @@ class ImageModel(nn.Module, ABC):
         elif not 0 <= prompt < self.labels:
             raise ValueError(f"label {prompt} is not between 0 and {self.labels - 1}")
 
+    def check_negative(self, negative: Prompt | None) -> None:
+        """Raises ValueError unless `condition` can take `negative`."""
+        if negative is None:
+            return
+        if self.labels:
+            raise ValueError("this model takes a class label, so it has no negative prompt")
+        self.check(negative)
+
+    def negatives(
+        self, prompts: Sequence[Prompt], negatives: Sequence[Prompt | None] | None
+    ) -> list[Prompt | None]:
+        """`condition`'s argument, checked, with an entry for each prompt. Blank text is None."""
+        if negatives is None:
+            return [None] * len(prompts)
+        if len(negatives) != len(prompts):
+            raise ValueError(f"there are {len(negatives)} negatives for {len(prompts)} prompts")
+        for negative in negatives:
+            self.check_negative(negative)
+        return [None if isinstance(n, str) and not n.strip() else n for n in negatives]
+
     @property
     def drafter_vocabulary(self) -> int:
         return self.vocabulary
@@ -145,5 +194,4 @@ class ImageModel(nn.Module, ABC):
     def states(self, prefix: Prefix, tokens: Tensor) -> Tensor:
         """Teacher forcing: [R,P+T,width] for `tokens` [R,T]. Slot P - 1 + i predicts token i."""
         x = torch.cat([prefix.embeds, self.embed(tokens)], 1)
-        slots = torch.arange(x.shape[1], device=x.device) - prefix.embeds.shape[1]
-        return self(x, prefix.origin[:, None] + slots, causal(prefix.start))
+        return self(x, Context(prefix.start, prefix.shift))

@@ -5,9 +5,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from lantern_kernels.ops.rotation import Rotary
+
 from ..io import checkpoints, files
-from .base import Attend, ImageModel, Prefix, Rotate, Shape
-from .layers import TRANSFORMERS_KEYS, Block, split_blocks, stack_blocks
+from .base import Context, ImageModel, Prefix, Shape
+from .layers import TRANSFORMERS_KEYS, Attention, Block, Linear, split_blocks, stack_blocks
 
 FORMAT = 1  # "lantern_kernels_format" in config.json; LANTERN's own folders have none
 
@@ -28,13 +30,18 @@ class Eagle(nn.Module):
         super().__init__()
         self.shape, self.eps = shape._replace(layers=1), eps
         self.embed_tokens = nn.Embedding(rows, shape.width)
-        self.fc = nn.Linear(2 * shape.width, shape.width, bias=bias)
+        self.fc = Linear(2 * shape.width, shape.width, bias=bias)
         self.layers = nn.ModuleList([Block(shape, eps, input_norm=input_norm, head_norm=head_norm)])
 
-    def forward(self, ids: Tensor, states: Tensor, rotate: Rotate, attend: Attend) -> Tensor:
+    def forward(self, ids: Tensor, states: Tensor, rotary: Rotary, context: Context) -> Tensor:
         """`ids` [R,M] and the states before them [R,M,width], to the states after them."""
-        x = self.fc(torch.cat([self.embed_tokens(ids).to(states.dtype), states], -1))
-        x, change = self.layers[0](x, torch.zeros_like(x), rotate, attend, 0)
+        inputs = torch.cat([self.embed_tokens(ids).to(states.dtype), states], -1)
+        return self.run(inputs, rotary, context)
+
+    def run(self, inputs: Tensor, rotary: Rotary, context: Context) -> Tensor:
+        """The same, for `inputs` [R,M,2*width] that hold each embedding and then its state."""
+        attention = Attention(context, rotary, inputs.shape[1])
+        x, change = self.layers[0](self.fc(inputs), None, attention, 0)
         return x + change
 
 
@@ -44,12 +51,12 @@ def read_sequence(
     prefix: Prefix,
     tokens: Tensor,
     states: Tensor,
-    attend: Attend,
+    cache: Tensor | None = None,
 ) -> Tensor:
     """Runs an `Eagle` over a prefix and `tokens` [R,T], given the target's P + T - 1 states."""
     ids = torch.cat([prefix.drafter_ids[:, 1:], model.drafter_ids(tokens)], 1)
-    slots = torch.arange(ids.shape[1], device=ids.device) + 1 - prefix.embeds.shape[1]
-    return network(ids, states, model.rotary(prefix.origin[:, None] + slots), attend)
+    context = Context(prefix.drafter_start, prefix.shift + 1, cache)
+    return network(ids, states, model.rotary, context)
 
 
 def load_drafter(name: str | Path, model: ImageModel) -> Eagle:

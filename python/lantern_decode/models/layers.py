@@ -1,14 +1,16 @@
-"""The Llama block that LlamaGen and the EAGLE drafter share, and its checkpoints' key names."""
+"""The Llama block that every family and the drafter share, and its checkpoints' key names."""
 
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .base import Attend, Rotate, Shape
+import lantern_kernels as lk
+from lantern_kernels.ops.layers import add_norm, linear, swiglu
+from lantern_kernels.ops.rotation import HeadNorms, Rotary, Rotation
+
+from .base import Context, Shape
 
 # A block's weight, and the weights that it stacks in each published layout.
 LLAMAGEN_KEYS = {
@@ -61,82 +63,100 @@ def split_blocks(state: Mapping[str, Tensor], layout: Layout, shape: Shape) -> d
     return result
 
 
-def _worth_compiling(x: Tensor) -> bool:
-    return x.is_cuda and not torch.is_grad_enabled()
+class Linear(nn.Linear):
+    """On a CPU, inference runs the `cpu` back end's product, which is quick for a few rows."""
 
-
-def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles an elementwise function for inference on CUDA, where launches are its whole cost.
-
-    Compiling only these keeps start-up at seconds, and keeps the cache out of the compiler's
-    sight, so that it is never copied.
-    """
-    compiled = functools.cache(lambda: torch.compile(function))
-
-    @functools.wraps(function)
-    def call(x: Tensor, *args: Any) -> Any:
-        if not _worth_compiling(x):
-            return function(x, *args)
-        # Prefill, each tree level and each batch size can be a variant. Past the default limit of
-        # 8, later decoders in a process would quietly run unfused.
-        kernel = compiled()
-        with torch._dynamo.config.patch(recompile_limit=64):
-            return kernel(x, *args)
-
-    return call
-
-
-@fused
-def add_norm(x: Tensor, change: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    x = x + change
-    return x, F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
-
-
-@fused
-def _swiglu(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, -1)
-    return F.silu(gate) * up
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
 
 
 class HeadNorm(nn.Module):
-    """Chameleon's layer norm: statistics over one head, and a gain and bias for each."""
+    """The weights of Chameleon's layer norm over one head: a gain and a bias for each head."""
 
     def __init__(self, heads: int, head_dim: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(heads, head_dim))
         self.bias = nn.Parameter(torch.zeros(heads, head_dim))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:]) * self.weight + self.bias
+
+class Attention:
+    """One pass's attention over `count` inputs a row. What its layers share is made once, here."""
+
+    def __init__(self, context: Context, rotary: Rotary, count: int) -> None:
+        self.context, self.width, tree = context, 2 * rotary.rates.shape[0], context.tree
+        if tree is None:
+            self.rotation = Rotation(rotary, context.shift)
+            slots = torch.arange(count, device=context.start.device)
+            query, start = slots[:, None], context.start[:, None, None, None]
+            self.seen = ((slots <= query) & (slots >= start)) | (slots == query)  # padding: itself
+        elif context.cache is None or context.root is None:
+            raise ValueError("a context with a tree needs a cache and a root")
+        else:
+            depth = tree.to(context.root.device).depth
+            self.rotation = Rotation(rotary, context.shift, context.root, depth)
+
+    def __call__(self, qkv: Tensor, layer: int, kv_heads: int, norms: HeadNorms | None) -> Tensor:
+        """[R,M,(H+2*Hkv)*D] to [R,M,H*D]."""
+        (rows, count, _), (start, _, cache, tree, root) = qkv.shape, self.context
+        if cache is None:
+            cache, layer = qkv.new_empty((1, 2, rows, kv_heads, count, self.width)), 0
+        q = self.rotation.rotate_and_store(qkv, cache, layer, norms)
+        k, v = cache[layer].unbind()
+        if tree is None:
+            k, v, grouped = k[:, :, :count], v[:, :, :count], q.shape[1] != kv_heads
+            out = F.scaled_dot_product_attention(q, k, v, self.seen, enable_gqa=grouped)
+        else:
+            assert root is not None
+            out = lk.tree_attention(q, k, v, tree, root, start=start)
+        return out.transpose(1, 2).flatten(2)
 
 
 class Block(nn.Module):
+    """Nine launches: four products, two norms, the rotation, attention and the activation."""
+
     def __init__(
-        self, shape: Shape, eps: float, *, input_norm: bool = True, head_norm: bool = False
+        self,
+        shape: Shape,
+        eps: float,
+        *,
+        input_norm: bool = True,
+        head_norm: bool = False,
+        attention_bias: bool = False,
+        mlp_bias: bool = False,
     ) -> None:
         super().__init__()
-        self.eps, self.heads = eps, (shape.heads, shape.kv_heads, shape.kv_heads)
-        self.attention_norm = nn.RMSNorm(shape.width, eps) if input_norm else None
-        self.qkv = nn.Linear(shape.width, sum(self.heads) * shape.head_dim, bias=False)
-        norm = HeadNorm if head_norm else nn.Identity
-        self.q_norm = norm(shape.heads, shape.head_dim)
-        self.k_norm = norm(shape.kv_heads, shape.head_dim)
-        self.out = nn.Linear(shape.heads * shape.head_dim, shape.width, bias=False)
-        self.ffn_norm = nn.RMSNorm(shape.width, eps)
-        self.gate_up = nn.Linear(shape.width, 2 * shape.inner, bias=False)
-        self.down = nn.Linear(shape.inner, shape.width, bias=False)
+        _, heads, kv_heads, head_dim, width, inner = shape
+        self.eps, self.kv_heads = eps, kv_heads
+        self.attention_norm = nn.RMSNorm(width, eps) if input_norm else None
+        self.qkv = Linear(width, (heads + 2 * kv_heads) * head_dim, attention_bias)
+        self.q_norm = HeadNorm(heads, head_dim) if head_norm else None
+        self.k_norm = HeadNorm(kv_heads, head_dim) if head_norm else None
+        self.out = Linear(heads * head_dim, width, attention_bias)
+        self.ffn_norm = nn.RMSNorm(width, eps)
+        self.gate_up = Linear(width, 2 * inner, mlp_bias)
+        self.down = Linear(inner, width, mlp_bias)
 
     def forward(
-        self, x: Tensor, change: Tensor, rotate: Rotate, attend: Attend, layer: int
+        self, x: Tensor, change: Tensor | None, attention: Attention, layer: int
     ) -> tuple[Tensor, Tensor]:
         """The input is x + change, and so is the output: each addition fuses with the next norm."""
-        if self.attention_norm is None:
-            x = y = x + change
+        norm, q, k = self.attention_norm, self.q_norm, self.k_norm
+        if norm is None:
+            x = y = x if change is None else x + change
         else:
-            x, y = add_norm(x, change, self.attention_norm.weight, self.eps)
-        q, k, v = self.qkv(y).unflatten(-1, (sum(self.heads), -1)).split(self.heads, 2)
-        q, k = rotate(self.q_norm(q), self.k_norm(k))
-        y = attend(layer, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        change = self.out(y.transpose(1, 2).flatten(2))
+            x, y = add_norm(x, change, norm.weight, self.eps)
+        norms = None if q is None or k is None else (q.weight, q.bias, k.weight, k.bias)
+        change = self.out(attention(self.qkv(y), layer, self.kv_heads, norms))
         x, y = add_norm(x, change, self.ffn_norm.weight, self.eps)
-        return x, self.down(_swiglu(self.gate_up(y)))
+        return x, self.down(swiglu(self.gate_up(y)))
+
+
+def run_blocks(
+    blocks: Iterable[nn.Module], norm: nn.RMSNorm, x: Tensor, rotary: Rotary, context: Context
+) -> Tensor:
+    """A model's pass: embeddings [R,M,width] through its blocks and its final norm."""
+    attention, change = Attention(context, rotary, x.shape[1]), None
+    for layer, block in enumerate(blocks):
+        x, change = block(x, change, attention, layer)
+    assert norm.eps is not None
+    return add_norm(x, change, norm.weight, norm.eps)[1]

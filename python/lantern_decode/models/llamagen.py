@@ -6,30 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .base import Attend, ImageModel, Prefix, Prompt, Rotate, Shape
+from lantern_kernels.ops.rotation import Rotary
+
+from .base import Context, ImageModel, Prefix, Prompt, Shape
 from .captions import Captions
-from .layers import Block, add_norm, fused
+from .layers import Block, Linear, run_blocks
 
 EPS = 1e-5
-
-
-@fused
-def _turns(positions: Tensor, grid: int, head_dim: int) -> Tensor:
-    """[R,M] to cos and sin, [2,R,M,1,D/2]. Half the pairs turn with the row, half the column."""
-    pairs = head_dim // 4
-    rates = 10000.0 ** (-torch.arange(pairs, device=positions.device) / pairs)
-    cell = torch.stack([positions // grid, positions % grid], -1)
-    angles = (cell[..., None] * rates).flatten(2)[:, :, None]
-    # LlamaGen's table is zero at conditioning positions, and its weights were trained on that.
-    return torch.stack([angles.cos(), angles.sin()]) * (positions >= 0)[..., None, None]
-
-
-@fused
-def _rotate(q: Tensor, k: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
-    cos, sin = turns
-    a, b = torch.cat([q, k], 2).float().unflatten(-1, (-1, 2)).unbind(-1)
-    both = torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2).to(q.dtype)
-    return both[:, :, : q.shape[2]], both[:, :, q.shape[2] :]
 
 
 class _Labels(nn.Module):
@@ -50,12 +33,22 @@ class _Captions(nn.Module):
         fc1, fc2 = nn.Linear(inputs, width, bias=False), nn.Linear(width, width, bias=False)
         self.cap_proj = nn.ModuleDict({"fc1": fc1, "fc2": fc2})
 
-    def forward(self, captions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        null = self.uncond_embedding
-        padding = [len(null) - len(caption) for caption in captions]
-        rows = [F.pad(c.to(null), (0, 0, n, 0)) for c, n in zip(captions, padding, strict=True)]
-        x = self.cap_proj["fc1"](torch.stack(rows + [null] * len(rows)))
-        start = torch.tensor(padding * 2, device=null.device)  # the null caption borrows the mask
+    def forward(self, captions: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+        """B captions, then B negative ones. None is the null caption."""
+        null, count = self.uncond_embedding, len(captions) // 2
+        rows: list[Tensor] = []
+        padding: list[int] = []
+        for row, caption in enumerate(captions):
+            if caption is None:  # it borrows its prompt's mask, as in training
+                padding.append(padding[row - count])
+                rows.append(null)
+            else:
+                padding.append(len(null) - len(caption))
+                rows.append(F.pad(caption.to(null), (0, 0, padding[row], 0)))
+        x, start = (
+            self.cap_proj["fc1"](torch.stack(rows)),
+            torch.tensor(padding, device=null.device),
+        )
         return self.cap_proj["fc2"](F.gelu(x, approximate="tanh")), start
 
 
@@ -81,8 +74,12 @@ class LlamaGen(ImageModel):
         )
         self.layers = nn.ModuleList(Block(shape, EPS) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.width, EPS)
-        self.output = nn.Linear(shape.width, vocabulary, bias=False)
+        self.output = Linear(shape.width, vocabulary, bias=False)
         self.captions: Captions | None = None
+        # Conditioning positions are negative. LlamaGen's table is zero there, and so is ours.
+        pairs = shape.head_dim // 4
+        rates = 10000.0 ** (-torch.arange(pairs, device="cpu") / pairs)
+        self.rotary = Rotary(rates.float().repeat(2), grid=grid)
 
     def check(self, prompt: Prompt) -> None:
         if self.labels or not isinstance(prompt, Tensor):
@@ -93,12 +90,16 @@ class LlamaGen(ImageModel):
             slots, width = self.caption
             raise ValueError(f"a caption must be [1 to {slots}, {width}], not {[*prompt.shape]}")
 
-    def condition(self, prompts: Sequence[Prompt]) -> Prefix:
-        embeds, start = self.cls_embedding([self._read(prompt) for prompt in prompts])
+    def condition(
+        self, prompts: Sequence[Prompt], negatives: Sequence[Prompt | None] | None = None
+    ) -> Prefix:
+        negatives = self.negatives(prompts, negatives)
+        rows = prompts if self.labels else [*prompts, *negatives]
+        embeds, start = self.cls_embedding([self._read(row) for row in rows])
         zeros = torch.zeros_like(start)
         return Prefix(embeds, start, zeros, zeros[:, None].expand(-1, embeds.shape[1]), zeros)
 
-    def _read(self, prompt: Prompt) -> Prompt:
+    def _read(self, prompt: Prompt | None) -> Prompt | None:
         if not isinstance(prompt, str):
             return prompt
         if self.captions is None:
@@ -108,15 +109,8 @@ class LlamaGen(ImageModel):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.tok_embeddings(tokens)
 
-    def rotary(self, positions: Tensor) -> Rotate:
-        turns = _turns(positions, self.grid, self.shape.head_dim)
-        return lambda q, k: _rotate(q, k, turns)
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return run_blocks(self.layers, self.norm, x, self.rotary, context)
 
-    def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        rotate, change = self.rotary(positions), torch.zeros_like(x)
-        for index, layer in enumerate(self.layers):
-            x, change = layer(x, change, rotate, attend, index)
-        return add_norm(x, change, self.norm.weight, EPS)[1]
-
-    def head(self, states: Tensor, index: Tensor) -> Tensor:
+    def head(self, states: Tensor, index: Tensor | None) -> Tensor:
         return self.output(states)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models.base import ImageModel, Prefix, causal
+from ..models.base import ImageModel, Prefix
 from ..models.eagle import read_sequence
 
 
@@ -28,8 +28,7 @@ def predict(
     inputs = states[:, :-1].float()
     inputs = inputs + noise * (torch.rand_like(inputs) - 0.5)
     with torch.autocast(tokens.device.type, torch.bfloat16, enabled=model.dtype != torch.float32):
-        attend = causal(prefix.drafter_start)
-        guesses = read_sequence(network, model, prefix, tokens[:, :-1], inputs, attend)
+        guesses = read_sequence(network, model, prefix, tokens[:, :-1], inputs)
     both = (x[:, 1 - model.length :] for x in (guesses, states))
     return Prediction(*(y for x in both for y in (x.float(), model.head(x.to(model.dtype), index))))
 

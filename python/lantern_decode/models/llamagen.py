@@ -12,8 +12,6 @@ from .base import Context, ImageModel, Prefix, Prompt, Shape
 from .captions import Captions
 from .layers import Block, Linear, run_blocks
 
-EPS = 1e-5
-
 
 class _Labels(nn.Module):
     def __init__(self, labels: int, width: int) -> None:
@@ -63,6 +61,8 @@ class LlamaGen(ImageModel):
         *,
         labels: int = 0,
         caption: tuple[int, int] = (120, 2048),
+        eps: float = 1e-5,
+        rope_base: float = 10000.0,
     ) -> None:
         super().__init__()
         self.shape, self.vocabulary, self.grid, self.length = shape, vocabulary, grid, grid * grid
@@ -72,13 +72,13 @@ class LlamaGen(ImageModel):
         self.cls_embedding = (
             _Labels(labels, shape.width) if labels else _Captions(*caption, shape.width)
         )
-        self.layers = nn.ModuleList(Block(shape, EPS) for _ in range(shape.layers))
-        self.norm = nn.RMSNorm(shape.width, EPS)
+        self.layers = nn.ModuleList(Block(shape, eps) for _ in range(shape.layers))
+        self.norm = nn.RMSNorm(shape.width, eps)
         self.output = Linear(shape.width, vocabulary, bias=False)
         self.captions: Captions | None = None
         # Conditioning positions are negative. LlamaGen's table is zero there, and so is ours.
         pairs = shape.head_dim // 4
-        rates = 10000.0 ** (-torch.arange(pairs, device="cpu") / pairs)
+        rates = rope_base ** (-torch.arange(pairs, device="cpu") / pairs)
         self.rotary = Rotary(rates.float().repeat(2), grid=grid)
 
     def check(self, prompt: Prompt) -> None:

@@ -40,8 +40,8 @@ class Eagle(nn.Module):
 
     def run(self, inputs: Tensor, rotary: Rotary, context: Context) -> Tensor:
         """The same, for `inputs` [R,M,2*width] that hold each embedding and then its state."""
-        attention = Attention(context, rotary, inputs.shape[1])
-        x, change = self.layers[0](self.fc(inputs), None, attention, 0)
+        x = self.fc(inputs)
+        x, change = self.layers[0](x, None, Attention(context, rotary, x), 0)
         return x + change
 
 

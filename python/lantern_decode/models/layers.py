@@ -1,12 +1,14 @@
 """The Llama block that every family and the drafter share, and its checkpoints' key names."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lantern_kernels as lk
+from lantern_kernels.ops.block import WholeBlocks
 from lantern_kernels.ops.layers import add_norm, linear, swiglu
 from lantern_kernels.ops.rotation import HeadNorms, Rotary, Rotation
 
@@ -80,13 +82,14 @@ class HeadNorm(nn.Module):
 
 
 class Attention:
-    """One pass's attention over `count` inputs a row. What its layers share is made once, here."""
+    """One pass's attention over inputs like `x` [R,M,...]. What its layers share is made once, here."""
 
-    def __init__(self, context: Context, rotary: Rotary, count: int) -> None:
+    def __init__(self, context: Context, rotary: Rotary, x: Tensor) -> None:
         self.context, self.width, tree = context, 2 * rotary.rates.shape[0], context.tree
+        self.whole: WholeBlocks | None = None  # on a CPU, a quicker way to run each block
         if tree is None:
             self.rotation = Rotation(rotary, context.shift)
-            slots = torch.arange(count, device=context.start.device)
+            slots = torch.arange(x.shape[1], device=context.start.device)
             query, start = slots[:, None], context.start[:, None, None, None]
             self.seen = ((slots <= query) & (slots >= start)) | (slots == query)  # padding: itself
         elif context.cache is None or context.root is None:
@@ -94,6 +97,8 @@ class Attention:
         else:
             depth = tree.to(context.root.device).depth
             self.rotation = Rotation(rotary, context.shift, context.root, depth)
+            if WholeBlocks.serve(x):
+                self.whole = WholeBlocks(self.rotation, context.cache, tree, context.start)
 
     def __call__(self, qkv: Tensor, layer: int, kv_heads: int, norms: HeadNorms | None) -> Tensor:
         """[R,M,(H+2*Hkv)*D] to [R,M,H*D]."""
@@ -140,22 +145,42 @@ class Block(nn.Module):
         self, x: Tensor, change: Tensor | None, attention: Attention, layer: int
     ) -> tuple[Tensor, Tensor]:
         """The input is x + change, and so is the output: each addition fuses with the next norm."""
+        if attention.whole and (weights := self._weights(change)):
+            result = attention.whole(x, change, weights, self.eps, layer)
+            if result is not None:
+                return result
         norm, q, k = self.attention_norm, self.q_norm, self.k_norm
         if norm is None:
             x = y = x if change is None else x + change
         else:
             x, y = add_norm(x, change, norm.weight, self.eps)
-        norms = None if q is None or k is None else (q.weight, q.bias, k.weight, k.bias)
+        norms = None if q is None or k is None else HeadNorms(q.weight, q.bias, k.weight, k.bias)
         change = self.out(attention(self.qkv(y), layer, self.kv_heads, norms))
         x, y = add_norm(x, change, self.ffn_norm.weight, self.eps)
         return x, self.down(swiglu(self.gate_up(y)))
+
+    def _weights(self, change: Tensor | None) -> list[Tensor | None] | None:
+        """As `WholeBlocks` takes them. None if it would skip a hook, or a wrapper such as LoRA."""
+        parts: dict[str, Any] = self._modules  # ten times quicker than a module's attributes
+        first, q, k = parts.get("attention_norm"), parts.get("q_norm"), parts.get("k_norm")
+        if first is None and change is not None:
+            return None
+        weights = [None if first is None else first.weight, parts["ffn_norm"].weight]
+        for name in ("qkv", "out", "gate_up", "down"):
+            product = parts[name]
+            if type(product) is not Linear or product._forward_hooks or product._forward_pre_hooks:
+                return None
+            weights += product._parameters["weight"], product._parameters["bias"]
+        return weights + (
+            [None] * 4 if q is None or k is None else [q.weight, q.bias, k.weight, k.bias]
+        )
 
 
 def run_blocks(
     blocks: Iterable[nn.Module], norm: nn.RMSNorm, x: Tensor, rotary: Rotary, context: Context
 ) -> Tensor:
     """A model's pass: embeddings [R,M,width] through its blocks and its final norm."""
-    attention, change = Attention(context, rotary, x.shape[1]), None
+    attention, change = Attention(context, rotary, x), None
     for layer, block in enumerate(blocks):
         x, change = block(x, change, attention, layer)
     assert norm.eps is not None

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,13 +16,15 @@ import lantern_decode as ld
 import lantern_kernels as lk
 from lantern_decode.drafters import NAMES
 from lantern_decode.models.assumptions import AssumedSetting
-from lantern_decode.models.base import causal
+from lantern_decode.models.base import Context
 from lantern_decode.models.eagle import save_drafter
 from support import families
 from support.families import CODES
 from support.models import drafter_for, step_without_a_host
 
 PROMPTS, CFG = ["a red fox in the snow", "snow"], 3.0
+# What the first release gave for these models. Its run folders identify one by `class` and `bits`.
+RELEASED = json.loads((Path(__file__).parents[1] / "data/families-0.1.json").read_text())
 
 
 def janus_tokens(theirs, tokenizer, _):
@@ -88,25 +91,138 @@ def family(request, tmp_path_factory):
     )
 
 
+def size(draft):
+    """A fixed one, for the drafts that would time a few."""
+    return {"nodes": 8} if draft in ("recall", "corrected") else {}
+
+
 def own_ids(model, results):
     return [model.ids[r.tokens].tolist() if hasattr(model, "ids") else r.tokens for r in results]
+
+
+def text_model(theirs):
+    parts = theirs.model
+    return getattr(parts, "language_model", None) or getattr(parts, "text_model", parts)
+
+
+def assert_same_states(ours, theirs):
+    """A padded batch, against each row alone in transformers' own layers."""
+    prefix, tokens = ours.condition(PROMPTS), torch.arange(20, device=ours.device).view(4, 5) % 16
+    inputs = torch.cat([prefix.embeds, ours.embed(tokens)], 1).cpu()
+    for x, start, found in zip(inputs, prefix.start, ours.states(prefix, tokens), strict=True):
+        expected = text_model(theirs)(inputs_embeds=x[None, start:]).last_hidden_state[0]
+        torch.testing.assert_close(found[start:].cpu(), expected, atol=2e-5, rtol=0)
+
+
+def test_states_equal_transformers(family):
+    assert_same_states(family.ours, family.theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("anole", {"attention_bias": True, "rms_norm_eps": 0.1}),
+        ("anole", {"rope_parameters": {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0}}),
+        ("janus", {"mlp_bias": True, "head_dim": 12, "num_key_value_heads": 1}),
+        ("janus", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}),
+    ],
+)
+def test_unusual_configs(name, changes, tmp_path):
+    theirs, options = families.save(name, tmp_path, **changes)
+    assert_same_states(ld.load_model(tmp_path, family=name, dtype=torch.float32, **options), theirs)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("anole", {"swin_norm": True}, "swin_norm is True"),
+        ("anole", {"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ("janus", {"model_type": "qwen2"}, "model_type is 'qwen2'"),
+        ("janus", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("emu3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "is 'dynamic'"),
+    ],
+    indirect=["family"],
+)
+def test_a_config_that_the_block_cannot_express(family, changes, message, tmp_path):
+    folder = shutil.copytree(family.folder, tmp_path / family.name)
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(changes)
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        ld.load_model(folder)
+
+
+def test_parameters_are_the_first_releases(family):
+    weights = list(family.ours.parameters())
+    assert [RELEASED[family.name][key] for key in ("class", "values", "bits")] == [
+        type(family.ours).__name__,
+        sum(weight.numel() for weight in weights),
+        sum(int(weight.bfloat16().view(torch.int16).sum()) for weight in weights),
+    ]
+
+
+@pytest.mark.parametrize("draft", ["none", "jacobi"])
+def test_seeded_tokens_are_the_first_releases(family, draft):
+    results = ld.Decoder(family.ours, draft=draft).generate(PROMPTS, seed=7)
+    assert [result.tokens for result in results] == RELEASED[family.name][draft]
+
+
+def test_a_negative_prompt_takes_the_null_prompts_row(family):
+    def rows(prefix):
+        pairs = zip(prefix.embeds, prefix.start, prefix.origin, strict=True)
+        return [(embeds[start:].tolist(), int(origin)) for embeds, start, origin in pairs]
+
+    fox, snow, _, null = rows(family.ours.condition(PROMPTS))
+    found = family.ours.condition(["snow"] * 3, [PROMPTS[0], None, " "])
+    assert rows(found) == [snow] * 3 + [fox, null, null]
+
+
+def test_guidance_steers_away_from_a_negative_prompt(family):
+    decoder = ld.Decoder(family.ours, temperature=0, nodes=4)
+    requests = [
+        ld.Request("snow", negative_prompt=PROMPTS[0], cfg_scale=0),  # the negative prompt alone
+        ld.Request(PROMPTS[0], cfg_scale=1),
+        ld.Request("snow", cfg_scale=0),
+    ]
+    negative, plain, null = (result.tokens for result in decoder.generate(requests))
+    assert negative == plain != null
+
+
+@pytest.mark.parametrize("draft", ["jacobi", "recall", "corrected"])
+def test_a_prefix_is_completed(family, draft):
+    model = family.ours
+    decoder = ld.Decoder(
+        model, drafter_for(model), draft=draft, nodes=4, cfg_scale=CFG, temperature=0
+    )
+    ids = model.ids.tolist() if hasattr(model, "ids") else list(range(CODES))
+    tokens = [ids.index(token) for token in family.expected[0]]
+    lengths = (model.grid, model.grid + 1, model.length - 1)  # around a row's end, and the last
+    results = decoder.generate([ld.Request(PROMPTS[0], prefix=tokens[:n]) for n in lengths])
+    assert [result.tokens for result in results] == [tokens] * 3
 
 
 @pytest.mark.parametrize("draft", NAMES)
 def test_greedy_equals_transformers(family, draft):
     decoder = ld.Decoder(
-        family.ours, drafter_for(family.ours), draft=draft, cfg_scale=CFG, temperature=0
+        family.ours,
+        drafter_for(family.ours),
+        draft=draft,
+        cfg_scale=CFG,
+        temperature=0,
+        **size(draft),
     )
     assert own_ids(family.ours, decoder.generate(PROMPTS)) == family.expected
     assert family.expected[0] != family.expected[1] and len(set(family.expected[0])) > 3
 
 
 @pytest.mark.parametrize("draft", NAMES[1:])
-def test_relaxed_sampling_is_well_formed(family, draft):
-    model = family.ours
-    rule = lk.Lantern(lk.proximity_table(model.codebook(), CODES - 1), 1.0)
-    results = ld.Decoder(model, drafter_for(model), draft=draft, rule=rule).generate(PROMPTS * 3)
-    assert sum(result.relaxed for result in results) > 0
+@pytest.mark.filterwarnings("ignore:.*lantern rule distorts")
+def test_sampling_keeps_the_forced_tokens(family, draft):
+    model, relaxed = family.ours, draft != "recall"
+    rule = lk.Lantern(lk.proximity_table(model.codebook(), CODES - 1), 1.0) if relaxed else None
+    decoder = ld.Decoder(model, drafter_for(model), draft=draft, rule=rule, **size(draft))
+    results = decoder.generate(PROMPTS * 3)
+    assert any(result.relaxed for result in results) == relaxed
     rows = {"lumina": ([0] * 4 + [1]) * 4 + [2], "emu3": [0, 0, 0, 1] * 3 + [2, 3, 4]}
     for result in results:
         assert [max(0, token + 1 - CODES) for token in result.tokens] == rows.get(
@@ -229,10 +345,8 @@ def test_anoles_drafter_is_a_chameleon_layer(family, tmp_path):
         + weights["fc.bias"]
     )
     expected = backbone.layers[0](x, position_embeddings=backbone.rotary_emb(x, positions))[0]
-    ids, states, positions = (tensor.to(model.device) for tensor in (ids, states, positions))
-    found = ld.load_drafter(tmp_path, model)(
-        ids, states, model.rotary(positions), causal(positions[0, :1])
-    )
+    ids, states, zero = (tensor.to(model.device) for tensor in (ids, states, positions[0, :1]))
+    found = ld.load_drafter(tmp_path, model)(ids, states, model.rotary, Context(zero, zero))
     torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=1e-4)
 
 

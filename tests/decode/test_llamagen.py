@@ -7,7 +7,6 @@ from safetensors.torch import load_file
 import lantern_decode as ld
 from lantern_decode.drafters import NAMES
 from lantern_decode.drafters.static import DEFAULT_TREE
-from lantern_decode.models.base import causal
 from lantern_decode.models.eagle import read_sequence
 from support import upstream
 from support.models import logits_without_a_cache
@@ -49,7 +48,7 @@ def test_states_of_the_model_and_its_drafter(c2i, source):
     prefix = model.condition(expected["labels"].tolist()).rows(slice(2))
     tokens, hidden = expected["greedy_tokens"][:, :-1], expected["hidden"]
     assert_close(model.states(prefix, tokens), hidden, source)
-    guesses = read_sequence(drafter, model, prefix, tokens, hidden[:, :-1], causal(prefix.start))
+    guesses = read_sequence(drafter, model, prefix, tokens, hidden[:, :-1])
     assert_close(guesses, expected["drafter_hidden"], source)
 
 
@@ -86,5 +85,5 @@ def test_a_drafter_reads_a_captions_padding():
     drafter = ld.load_drafter(upstream.checkpoints("small") / "llamagen-t2i/drafter", model)
     prefix, tokens = model.condition(captions).rows(slice(2)), expected["greedy_tokens"][:, :-1]
     states = model.states(prefix, tokens)[:, :-1]
-    guesses = read_sequence(drafter, model, prefix, tokens, states, causal(prefix.drafter_start))
+    guesses = read_sequence(drafter, model, prefix, tokens, states)
     assert_close(guesses[:, -tokens.shape[1] :], expected["drafter_hidden"], "small")

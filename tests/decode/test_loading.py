@@ -88,6 +88,21 @@ def test_the_grid_that_a_trainer_recorded(saved, grid, folder):
         assert ld.load_model(path, heads=2, grid=5).grid == 5
 
 
+def test_the_epsilon_and_rotary_base_that_a_config_records(folder):
+    (folder / "config.json").write_text('{"rms_norm_eps": 0.1, "rope_base": 100}')
+    model = ld.load_model(folder / "gpt.pt", **SIZES)
+    assert {model.norm.eps, *(layer.eps for layer in model.layers)} == {0.1}
+    assert model.rotary.rates.tolist() == pytest.approx([1, 0.1, 1, 0.1])
+
+
+def test_a_drafters_errors_use_its_key_names(folder):
+    state, model = read_weights(folder / "drafter"), llamagen()
+    for key in state.keys() - {"fc.bias"}:  # which is optional
+        save_file({name: state[name] for name in state if name != key}, folder / "x.safetensors")
+        with pytest.raises(ValueError, match=f"(its|no) {key}"):
+            ld.load_drafter(folder / "x.safetensors", model)
+
+
 def test_a_stored_rotary_table_gives_the_grid_and_the_heads(folder):
     state = torch.load(folder / "gpt.pt")["model"] | {"freqs_cis": torch.zeros(1 + 25, 2, 2)}
     torch.save(state, folder / "x.pt")

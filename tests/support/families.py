@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from .models import small_vq
+from .upstream import seeded
 
 CODES = 16
 WORDS = "a red fox in the snow Generate an image of according to following prompt".split()  # noqa: SIM905
@@ -54,7 +55,7 @@ def janus(folder, text=TEXT, codes=CODES, grid=3):
     return model
 
 
-def emu3(folder):
+def emu3(folder, text=TEXT):
     named = {
         "boi_token": "<|image start|>", "image_wrapper_token": "<|image token|>",
         "eof_token": "<|extra_201|>", "eoi_token": "<|image end|>",
@@ -64,14 +65,14 @@ def emu3(folder):
     vocabulary = save_tokenizer(folder, specials, codes, **named)
     ids = {"vocab_size": len(vocabulary), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
     config = transformers.Emu3Config(
-        text_config=TEXT | ids | {"num_key_value_heads": 2},
+        text_config=text | ids | {"num_key_value_heads": 2},
         vq_config=VQ | {"codebook_size": CODES, "hidden_size": 32, "attn_resolutions": []},
         vocabulary_map=vocabulary,
     )
     return transformers.Emu3ForConditionalGeneration(config)
 
 
-def chameleon(folder):
+def chameleon(folder, text=TEXT):
     codes = [
         "IMGIMG" + "".join("ABCDEFGHIJ"[int(d)] for d in str(code)) + "Z" for code in range(CODES)
     ]
@@ -79,28 +80,34 @@ def chameleon(folder):
     marks = ["<eoss>", "<racm3:break>", *(f"<reserved0{n}>" for n in (8706, 8799, *sizes))]
     vocabulary = save_tokenizer(folder, ["<s>", "<pad>", "</s>", "<image>"], codes + marks)
     config = transformers.ChameleonConfig(
-        **TEXT,
+        **text,
         num_key_value_heads=4,
         vocab_size=len(vocabulary),
         vocabulary_map=vocabulary,
         vq_config=VQ | {"num_embeddings": CODES, "latent_channels": 32},
     )
-    model = transformers.ChameleonForConditionalGeneration(config)
+    return transformers.ChameleonForConditionalGeneration(config)
+
+
+def _reseed(module):
+    """Gives it weights that no library's version changes."""
+    for name, weight in module.named_parameters():
+        weight.data = seeded(name, weight.shape)
+    return module.eval().requires_grad_(False)
+
+
+def save(family, folder, **changes):
+    """Returns transformers' model, with `changes` to its config, and `load_model`'s arguments."""
+    build = {"janus": janus, "emu3": emu3}.get(family, chameleon)
+    model = _reseed(build(folder, TEXT | changes))
     for name, weight in model.named_parameters():
-        if "q_norm" in name or "k_norm" in name:  # the same for every head, as Lumina stores them
-            weight.data = (1 + 0.3 * torch.randn(1, weight.shape[1])).expand_as(weight).clone()
-    return model
-
-
-def save(family, folder):
-    """Returns transformers' model, and the arguments for `load_model`."""
-    torch.manual_seed(0)
-    model = {"janus": janus, "emu3": emu3}.get(family, chameleon)(folder).eval()
+        if family == "lumina" and ("q_norm" in name or "k_norm" in name):
+            weight[1:] = weight[0]  # the same for every head, as Lumina stores them
     model.save_pretrained(folder)
     options = {"grid": 4 if family == "lumina" else 3}
     if family in ("anole", "lumina"):
         options["vq"] = folder / "vqgan.ckpt"
-        torch.save({"state_dict": small_vq(CODES).state_dict()}, options["vq"])
+        torch.save({"state_dict": _reseed(small_vq(CODES)).state_dict()}, options["vq"])
     return model, options
 
 

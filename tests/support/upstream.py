@@ -21,7 +21,7 @@ def seeded(name, shape):
     """A weight that depends on its name alone. SHAKE, unlike a library's generator, is fixed."""
     stream = hashlib.shake_128(name.encode()).digest(2 * math.prod(shape))
     values = np.frombuffer(stream, "<i2").reshape(shape) / 2**15  # in [-1, 1)
-    if "norm" in name and name.endswith("weight"):
+    if "norm" in name and name.endswith("weight") and len(shape) < 3:
         values = 1 + values / 2
     elif "tok_embeddings" in name or "embed_tokens" in name:
         values = 2 * values  # or the prompt drowns them, and an image repeats one token

@@ -1,4 +1,4 @@
-"""A transformers text backbone as an `ImageModel`, with its own layers and our attention."""
+"""A text backbone that transformers loads, moved into our own blocks."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -6,28 +6,49 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from lantern_kernels.ops.rotation import Rotary
 
 from ..extras import pretrained
 from ..io import checkpoints, hub
-from .base import Attend, ImageModel, Prefix, Prompt, Rotate, Shape
-from .layers import fused
+from .base import Context, ImageModel, Prefix, Prompt, Shape
+from .layers import TRANSFORMERS_KEYS, Block, run_blocks, stack_blocks
 
-_ATTENTION = "lantern_tree"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SUPPORTED = {  # what `Block` can express. The other rotary types change with the length.
+    "model_type": ("llama", "chameleon", "emu3_text_model"),
+    "hidden_act": ("silu", "swish"),
+    "swin_norm": (False,),
+    "rope_type": ("default", "linear", "llama3", "yarn"),
+    "partial_rotary_factor": (1.0,),
+}
 
 
-def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, attend: Attend, **_: Any
-) -> tuple[Tensor, None]:
-    # `attend` owns the cache, so transformers is given none and its cache API is not needed.
-    return attend(module.layer_idx, q, k, v).transpose(1, 2), None
+def _check_config(config: Any) -> None:
+    if getattr(config, "quantization_config", None):
+        raise ValueError("its weights are quantised, and only floating-point ones are supported")
+    text = config.get_text_config().to_dict()
+    settings = text | (text.get("rope_parameters") or {})
+    for key, allowed in _SUPPORTED.items():
+        if settings.get(key) not in (None, *allowed):
+            choices = ", ".join(map(repr, allowed))
+            raise ValueError(f"its {key} is {settings[key]!r}, and the supported are: {choices}")
 
 
-@fused
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    return (x * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]).to(x.dtype)
+def _take_block(layer: nn.Module, shape: Shape, eps: float) -> Block:
+    state = stack_blocks(layer.state_dict(prefix="layers.0."), TRANSFORMERS_KEYS)
+    state = {key.removeprefix("layers.0."): value for key, value in state.items()}
+    with torch.device("meta"):
+        block = Block(
+            shape,
+            eps,
+            head_norm="q_norm.weight" in state,
+            attention_bias="qkv.bias" in state,
+            mlp_bias="down.bias" in state,
+        )
+    checkpoints.assign(block, state, torch.device("cpu"), state["qkv.weight"].dtype)
+    return block
 
 
 def _load_tokenizer(folder: Path, name: str) -> Any:
@@ -49,12 +70,18 @@ class Backbone(ImageModel):
     def __init__(self, backbone: Any, tokenizer: Any) -> None:
         super().__init__()
         config = backbone.config
-        config._attn_implementation = _ATTENTION
-        self.backbone, self.tokenizer = backbone, tokenizer
+        self.embed_tokens, self.tokenizer = backbone.embed_tokens, tokenizer
         heads, width = config.num_attention_heads, config.hidden_size
         head_dim = getattr(config, "head_dim", None) or width // heads
         kv_heads, inner = config.num_key_value_heads or heads, config.intermediate_size
         self.shape = Shape(config.num_hidden_layers, heads, kv_heads, head_dim, width, inner)
+        self.layers = nn.ModuleList()
+        while backbone.layers:  # each is freed as it goes, so the weights are never held twice
+            self.layers.append(_take_block(backbone.layers.pop(0), self.shape, config.rms_norm_eps))
+        self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.norm.weight = backbone.norm.weight
+        rotary = backbone.rotary_emb
+        self.rotary = Rotary(rotary.inv_freq.float(), float(rotary.attention_scaling))
 
     @classmethod
     @abstractmethod
@@ -84,8 +111,9 @@ class Backbone(ImageModel):
         source = hub.locate_tokenizer(tokenizer_name) if tokenizer_name else folder
         tokenizer = _load_tokenizer(source, str(tokenizer_name or folder))
         with pretrained(str(folder)) as transformers:
-            transformers.AttentionInterface.register(_ATTENTION, _attention)
-            model, report = getattr(transformers, cls.architecture).from_pretrained(
+            architecture = getattr(transformers, cls.architecture)
+            _check_config(architecture.config_class.from_pretrained(folder))
+            model, report = architecture.from_pretrained(
                 folder,
                 dtype=dtype,
                 key_mapping={checkpoints.WRAPPERS: ""},
@@ -97,6 +125,10 @@ class Backbone(ImageModel):
             wrong |= {key for key in report["missing_keys"] if cls.uses(key)}
             if wrong:
                 raise ValueError(f"its {min(wrong)} is missing or has the wrong shape")
+            # The weights are views of their files, and a file stays in memory while one is left.
+            for key, weight in model.model.named_parameters():
+                if ".layers." not in f".{key}":  # those are copied as they become blocks
+                    weight.data = weight.data.clone()
             wrapped = cls.wrap(model.requires_grad_(False), tokenizer, names, grid)
             if not wrapped.needs_vq:
                 checkpoints.check_finite(dict(model.model.vqmodel.named_parameters("vqmodel")))
@@ -109,25 +141,23 @@ class Backbone(ImageModel):
 
     def text_ids(self, text: str) -> list[int]:
         ids = self.tokenizer(text, add_special_tokens=False).input_ids
-        if max(ids, default=0) >= self.backbone.embed_tokens.num_embeddings:
+        if max(ids, default=0) >= self.embed_tokens.num_embeddings:
             raise ValueError(f"the tokenizer is not this model's, which has no token {max(ids)}")
         return ids
 
-    def condition(self, prompts: Sequence[Prompt]) -> Prefix:
-        with_prompt, without = zip(*(self.prompt_ids(str(p)) for p in prompts), strict=True)
-        rows = [*with_prompt, *without]
+    def condition(
+        self, prompts: Sequence[Prompt], negatives: Sequence[Prompt | None] | None = None
+    ) -> Prefix:
+        pairs = [self.prompt_ids(str(prompt)) for prompt in prompts]
+        rows = [ids for ids, _ in pairs]
+        for (_, null), negative in zip(pairs, self.negatives(prompts, negatives), strict=True):
+            rows.append(null if negative is None else self.prompt_ids(str(negative))[0])
         slots = max(map(len, rows))
         ids = torch.tensor([[0] * (slots - len(row)) + row for row in rows], device=self.device)
         lengths = torch.tensor([len(row) for row in rows], device=self.device)
         start = slots - lengths
         drafted = ids if self.drafters_read_text else torch.zeros_like(ids)
-        return Prefix(self.backbone.embed_tokens(ids), start, lengths, drafted, start)
+        return Prefix(self.embed_tokens(ids), start, lengths, drafted, start)
 
-    def rotary(self, positions: Tensor) -> Rotate:
-        cos, sin = self.backbone.rotary_emb(self.backbone.norm.weight, positions)
-        return lambda q, k: (_rotate(q, cos, sin), _rotate(k, cos, sin))
-
-    def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.backbone(
-            inputs_embeds=x, position_ids=positions, use_cache=False, attend=attend
-        ).last_hidden_state
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return run_blocks(self.layers, self.norm, x, self.rotary, context)

@@ -29,6 +29,8 @@ class _Chameleon(SharedVocabulary):
         super().__init__(model, model.model, tokenizer, grid, row_end, end)
         self.separator, self.opening = _token(model, 8710), [_token(model, 8197, "<racm3:break>")]
         self.first = tokenizer.bos_token_id or 0
+        # Never run, but the first release's run folders count it in a model's fingerprint.
+        self.vqmodel = model.model.vqmodel
 
     @classmethod
     def uses(cls, key: str) -> bool:
@@ -46,13 +48,13 @@ class _Chameleon(SharedVocabulary):
 
     @property
     def drafter_vocabulary(self) -> int:
-        return self.backbone.embed_tokens.num_embeddings
+        return self.embed_tokens.num_embeddings
 
     def drafter_ids(self, tokens: Tensor) -> Tensor:
         return self.ids[tokens]
 
     def drafter_embedding(self) -> Tensor:
-        return self.backbone.embed_tokens.weight
+        return self.embed_tokens.weight
 
 
 class Anole(_Chameleon):

@@ -68,7 +68,6 @@ def load_drafter(name: str | Path, model: ImageModel) -> Eagle:
     weights = checkpoints.read_weights(path)
     try:
         weights = {key: value for key, value in weights.items() if not key.endswith("inv_freq")}
-        weights = stack_blocks(weights, TRANSFORMERS_KEYS)
         found = len(weights["fc.weight"]), len(weights["embed_tokens.weight"])
         needed = model.shape.width, model.drafter_vocabulary
         if found != needed:
@@ -76,20 +75,24 @@ def load_drafter(name: str | Path, model: ImageModel) -> Eagle:
         heads, head_dim = model.shape.heads, model.shape.head_dim
         if config.get("num_attention_heads", heads) != heads:
             raise ValueError(f"it has {config['num_attention_heads']} heads, and the model {heads}")
-        kv_heads = max(1, (len(weights["layers.0.qkv.weight"]) // head_dim - heads) // 2)
-        inner = weights["layers.0.down.weight"].shape[-1]
+        kv_heads = max(1, len(weights["layers.0.self_attn.k_proj.weight"]) // head_dim)
+        inner = weights["layers.0.mlp.down_proj.weight"].shape[-1]
         for key in [key for key in weights if "q_norm" in key or "k_norm" in key]:
             count = heads if "q_norm" in key else kv_heads  # Lumina's heads share their rows
-            weights[key] = weights[key].repeat_interleave(max(1, count // len(weights[key])), 0)
+            rows = torch.atleast_2d(weights[key])
+            weights[key] = rows.repeat_interleave(max(1, count // len(rows)), 0)
         with torch.device("meta"):
             network = Eagle(
                 model.shape._replace(kv_heads=kv_heads, inner=inner),
                 needed[1],
                 config.get("rms_norm_eps", 1e-6),
-                input_norm="layers.0.attention_norm.weight" in weights,
-                head_norm="layers.0.q_norm.weight" in weights,
+                input_norm="layers.0.input_layernorm.weight" in weights,
+                head_norm="layers.0.self_attn.q_norm.weight" in weights,
                 bias="fc.bias" in weights,
             )
+        wanted = split_blocks(network.state_dict(), TRANSFORMERS_KEYS, network.shape)
+        checkpoints.check_shapes(weights, wanted)  # under the file's own key names
+        weights = stack_blocks(weights, TRANSFORMERS_KEYS)
         checkpoints.assign(network, weights, model.device, model.dtype)
     except KeyError as error:
         raise ValueError(f"{name} is not an EAGLE drafter: it has no {error.args[0]}") from None

@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lantern_kernels.ops.layers import linear
+
 from .backbone import Backbone
 
 
@@ -41,8 +43,10 @@ class Janus(Backbone):
     def embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.table)
 
-    def head(self, states: Tensor, index: Tensor) -> Tensor:
-        return self.output(states)
+    def head(self, states: Tensor, index: Tensor | None) -> Tensor:
+        first, last = self.output.proj_out, self.output.vision_head
+        hidden = self.output.activation_fn(linear(states, first.weight, first.bias))
+        return linear(hidden, last.weight, last.bias)
 
     def codebook(self) -> Tensor:
         return F.normalize(self.vqmodel.quantize.embedding.weight.float(), dim=1)

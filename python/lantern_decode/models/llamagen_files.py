@@ -143,8 +143,10 @@ def _build(
         second = slots > 1 and re.search("stage.?2|t2i.?2", " ".join(names).lower())  # 512 pixels
         grid = guess_grid(names, (256, 384, 448, 512), default=32 if second else 16)
     shape = Shape(layers, heads, heads, width // heads, width, inner)
+    eps = float(settings.get("rms_norm_eps") or settings.get("norm_eps") or 1e-5)
+    rope_base = float(settings.get("rope_base") or 10000)
     with torch.device("meta"):
-        return LlamaGen(shape, vocabulary, grid, **conditioning)
+        return LlamaGen(shape, vocabulary, grid, eps=eps, rope_base=rope_base, **conditioning)
 
 
 def load(

@@ -4,19 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from lantern_kernels.ops.layers import linear
+
 from .backbone import Backbone
-from .layers import fused
-
-
-@fused
-def _force(logits: Tensor, forced: Tensor, codes: int) -> Tensor:
-    columns = torch.arange(logits.shape[-1], device=logits.device)
-    allowed = torch.where(forced[..., None] < 0, columns < codes, columns == forced[..., None])
-    # A mask, so no rule can pool its way around it. Unlike -inf, it keeps training's loss finite.
-    return logits.masked_fill(~allowed, torch.finfo(logits.dtype).min)
 
 
 class SharedVocabulary(Backbone):
@@ -24,7 +16,8 @@ class SharedVocabulary(Backbone):
 
     ids: Tensor  # [vocabulary]: the model's own id for each compact one
     columns: Tensor  # [vocabulary,width]: those rows of its head
-    forced: Tensor  # [length]: the compact id that each position must take, or -1
+    banned: Tensor  # [kinds,vocabulary]: the mask of a free position, then each forced token's
+    kinds: Tensor  # [length]: each position's row of `banned`
 
     def __init__(
         self,
@@ -44,22 +37,32 @@ class SharedVocabulary(Backbone):
         self.vocabulary, self.length, self.row = len(ids), len(forced), grid + len(row_end)
         self.register_buffer("ids", torch.tensor(ids))
         self.register_buffer("columns", model.lm_head.weight[ids])
-        self.register_buffer("forced", torch.tensor(forced))
+        if extra:
+            self.forced = torch.tensor(forced)
+            kind = (torch.arange(len(ids)) - self.codes + 1).clamp(min=0)  # of each token
+            banned = kind != torch.arange(1 + len(extra))[:, None]
+            self.register_buffer("banned", banned, persistent=False)
+            self.register_buffer("kinds", kind[self.forced.clamp(min=0)], persistent=False)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.backbone.embed_tokens(self.ids[tokens])
+        return self.embed_tokens(self.ids[tokens])
 
-    def head(self, states: Tensor, index: Tensor) -> Tensor:
-        logits = F.linear(states, self.columns)
-        if self.vocabulary == self.codes:
+    def head(self, states: Tensor, index: Tensor | None) -> Tensor:
+        logits = linear(states, self.columns)
+        if self.forced is None:
             return logits
-        return _force(logits, self.forced[index.clamp(max=self.length - 1)], self.codes)
+        assert index is not None
+        banned = self.banned[self.kinds[index.clamp(0, self.length - 1)]]
+        # A mask, which no rule can pool its way around. Unlike -inf, it keeps a loss finite.
+        return logits.masked_fill(banned, torch.finfo(logits.dtype).min)
 
     def to_grid(self, tokens: Tensor) -> Tensor:
         rows = tokens[:, : self.grid * self.row].unflatten(1, (self.grid, self.row))
         return rows[..., : self.grid]
 
     def from_grid(self, codes: Tensor) -> Tensor:
+        if self.forced is None:
+            return super().from_grid(codes)
         tokens = self.forced.repeat(len(codes), 1)
         self.to_grid(tokens).copy_(codes.reshape(-1, self.grid, self.grid))
         return tokens

@@ -7,9 +7,7 @@ from torch import Tensor
 from .extension import native
 
 
-def _run(
-    cache: Tensor, nodes: Tensor, prefix: int | Tensor, pages: Tensor | None = None
-) -> None:
+def _run(cache: Tensor, nodes: Tensor, prefix: int | Tensor, pages: Tensor | None = None) -> None:
     native.compact_cache(cache=cache, nodes=nodes, prefix=prefix, pages=pages)
 
 

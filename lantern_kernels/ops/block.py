@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import backends, checks
 from ..cpu.block import block
+from ..reference.mode import may_read
 from ..tree import Tree
 from .layers import PLAIN_TYPES, left_to_torch
 from .rotation import Rotation
@@ -36,7 +37,8 @@ class WholeBlocks:
         """Whether the `cpu` back end would run each operation of a pass over `x` [R,M,width]."""
         return (
             x.is_cpu
-            and not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+            and may_read(x)  # a tracer must see the operations
+            and not torch.is_grad_enabled()
             and x.dtype in checks.FLOATS
             and not left_to_torch(x)
             and backends.choose("linear", "auto", x.device) == "cpu"

@@ -8,9 +8,15 @@ from typing import Any
 import torch
 
 from .. import backends
+from ..reference.mode import may_read
 from . import schema
 
 _LIBRARY = torch.library.Library("lantern_kernels", "DEF")
+
+
+def _watched() -> bool:
+    """A quick test that is true under every tracer."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
 
 
 def define(
@@ -41,8 +47,11 @@ def define(
         return getattr(importlib.import_module(f"lantern_kernels.{backend}.{module}"), name)
 
     def call(*args: Any) -> Any:
-        device, backend = (args[0][0] if grouped else args[0]).device, args[-1]
+        first, backend = args[0][0] if grouped else args[0], args[-1]
+        device = first.device
         if not torch.compiler.is_compiling():
+            if _watched() and backend == "auto" and first.is_cpu and not may_read(first):
+                backend = "reference"  # make_fx and jit.trace cannot see into a kernel
             return kernel(backends.choose(name, backend, device))(*args[:-1])
         if device.type not in ("cpu", "cuda") and backend in ("auto", "reference"):
             # Gaudi's compiler must see the reference's own operations to put them in its graph.

@@ -1,114 +1,66 @@
-"""The decoding loop, for every model and every way of drafting."""
+"""The public face of the engine."""
 
-import functools
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import contextlib
+import itertools
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 import lantern_kernels as lk
 
 from . import drafters
-from .batch import Batch, Sampling
-from .cache import Cache
-from .io.images import to_image
-from .models.base import ImageModel, Prefix, Prompt
+from .engine import request as requests
+from .engine.drafter import Drafter
+from .engine.own_rule import OwnRule
+from .engine.request import Request
+from .engine.result import Result
+from .engine.runner import Runner
+from .engine.scheduler import Job, Scheduler, failure
+from .engine.step import Method
+from .engine.tuner import Choice, Tuner
+from .models.base import ImageModel, Prompt
 from .models.eagle import Eagle
 
+Seed = int | Sequence[int] | None
+Progress = Callable[[int], object] | None
 
-class Loop:
-    """Tensors for one batch size, and the graph of a step over them."""
 
-    def __init__(self, batch: Batch, drafter: drafters.Drafter, rule: lk.Rule) -> None:
-        model = batch.model
-        self.batch, self.drafter, self.rule = batch, drafter, rule
-        slots = batch.prefix_slots + model.length + drafter.nodes
-        self.cache = Cache(model.shape, batch.rows, slots, model)
-        # Weakly, so that the cache and the graph go with the loop and do not wait for a collection.
-        self.replay = lk.capture(functools.partial(Loop.step, weakref.proxy(self)), model.device)
-
-    def prefill(self, prefix: Prefix, seeds: list[int]) -> None:
-        batch, model, slots = self.batch, self.batch.model, prefix.embeds.shape[1]
-        batch.reset(prefix, seeds)
-        positions = prefix.origin[:, None] + torch.arange(-slots, 0, device=model.device)
-        states = model(prefix.embeds, positions, self.cache.prefill(prefix.start))
-        logits = model.head(states[:, -1:], batch.last_index() + 1)
-        root = batch.tokens[:, :1]
-        batch.commit(lk.verify(tokens=root, uniforms=batch.uniforms(1), **batch.guidance(logits)))
-        self.drafter.begin(prefix, states)
-
-    def step(self) -> None:
-        """Draft, run the tree, verify, and keep the accepted path. Nothing is read on the host."""
-        batch, model, nodes = self.batch, self.batch.model, self.drafter.nodes
-        uniforms = batch.uniforms(nodes + self.drafter.noise)
-        draft = self.drafter.propose(uniforms[:, nodes:])
-
-        index = batch.last_index() + draft.row_tree.depth  # [R,N]: each node's number in the image
-        root = batch.image_slot + index[:, 0]
-        attend = self.cache.extend(draft.row_tree, root, batch.start, nodes)
-        x = model.embed(batch.each_row(draft.tokens).clamp(min=0))
-        states = model(x, batch.origin[:, None] + index, attend)
-        logits = model.head(states, index + 1)
-
-        verdict = lk.verify(
-            tokens=torch.where(index[: batch.size] < model.length, draft.tokens, -1),
-            parents=draft.tree,
-            rule=self.rule,
-            draft_probs=draft.probs,
-            uniforms=uniforms[:, :nodes],
-            **batch.guidance(logits),
+def _check_rule(rule: object, model: ImageModel) -> None:
+    if not isinstance(rule, lk.Rule):
+        if isinstance(rule, type) or not callable(rule):
+            raise TypeError(f"rule must be a rule such as Exact(), or a function, not {rule!r}")
+        return
+    pooling = rule._pooling(1, model.device)
+    if isinstance(pooling.budget, torch.Tensor) and pooling.neighbors is not None:
+        raise ValueError("a decoder's rule takes one number as its budget, not a tensor")
+    table = pooling.neighbors
+    if table is not None and (len(table) not in (model.codes, model.vocabulary) or pooling.offset):
+        raise ValueError(
+            f"the rule's table has {len(table):,} rows at offset {pooling.offset}, and this model "
+            f"needs {model.codes:,} at offset 0; build it with proximity_table(model.codebook(), k)"
         )
-        if nodes > 1:
-            lk.compact_cache(self.cache.data, batch.each_row(verdict.nodes), root)
-        self.drafter.observe(verdict, states, logits, uniforms[:, nodes:])
-        batch.commit(verdict)
-
-    def run(self, prefix: Prefix, seeds: list[int], progress: Callable[[int], object]) -> None:
-        self.prefill(prefix, seeds)
-        length, reported = self.batch.model.length, 0
-        while True:
-            counts = self.batch.count.tolist()
-            progress(sum(counts) - reported)
-            reported, missing = sum(counts), length - min(counts)
-            if not missing:
-                return
-            for _ in range(min(32, -(-missing // self.drafter.longest))):  # none can be wasted
-                self.replay()
-
-
-@dataclass(frozen=True)
-class Result:
-    """One image. Only `Decoder.generate` makes these."""
-
-    prompt: Prompt
-    seed: int
-    tokens: list[int] = field(repr=False)  # codes, then one id for each forced token
-    steps: int  # forward passes of the target, the prompt's included
-    relaxed: int  # tokens that needed pooled mass
-    _model: ImageModel = field(repr=False, compare=False)
-
-    @functools.cached_property
-    def image(self) -> Image.Image:
-        with torch.no_grad():
-            tokens = torch.tensor([self.tokens], device=self._model.device)
-            return to_image(self._model.decode(tokens)[0])
 
 
 class Decoder:
-    """Generates images from `model`. The defaults are lossless.
+    """Generates images from `model`. The defaults are lossless. Threads may share a decoder.
 
     Args:
-        drafter: from `load_drafter`, for the dynamic and static trees.
-        draft: "none", "dynamic", "static" or "jacobi". The default is Jacobi without a drafter.
-            With one it is the static tree, or the dynamic one under `Lantern`, which distorts
-            sampled drafts far more than its delta suggests.
-        rule: from `lantern_kernels`, with a table from `proximity_table(model.codebook(), k)`.
-        cfg_scale, top_k: by default, what the model's authors use.
+        drafter: a network from `load_drafter`.
+        draft: one of the names in docs/drafts.md, or your own `Drafter`. The default is "recall"
+            under the exact rule.
+        nodes: the size of a step's tree, the root included, so 1 is plain decoding. "auto" times
+            a few sizes and takes the fastest; a named "jacobi" or "dynamic" has its usual size.
+        rule: from `lantern_kernels`, with a table from `proximity_table(model.codebook(), k)`, or
+            your own function.
+        cfg_scale, top_k: by default the model's, which docs/models.md lists.
         tree: the static tree, as Medusa's and EAGLE's lists of child ranks.
-        window: Jacobi's drafts a step.
+        window: Jacobi's drafts a step, by default 32.
+        depth, beam: the dynamic tree's levels and the nodes expanded in each, by default 5 and 10.
+        log_probs: whether results hold their tokens' log-probabilities.
     """
 
     def __init__(
@@ -116,82 +68,178 @@ class Decoder:
         model: ImageModel,
         drafter: Eagle | None = None,
         *,
-        draft: str | None = None,
-        rule: lk.Rule | None = None,
+        draft: str | Drafter | None = None,
+        nodes: int | str = "auto",
+        rule: lk.Rule | OwnRule | None = None,
         cfg_scale: float | None = None,
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float = 1.0,
         tree: Sequence[Sequence[int]] | None = None,
-        window: int = 32,
+        window: int | None = None,
+        depth: int | None = None,
+        beam: int | None = None,
+        log_probs: bool = False,
     ) -> None:
-        self._model, self._rule = model, rule or lk.Exact()
-        self.draft = draft or drafters.default(drafter, self._rule)
-        self._drafter = drafters.choose(self.draft, drafter, tree, window)
-        self._sampling = Sampling.for_model(model, cfg_scale, temperature, top_k, top_p)
-        self._loop: Loop | None = None
-        row = torch.zeros(1, 1, 1, device=model.device)  # a trial, so that bad settings fail here
-        lk.verify(
-            row, row[0].long(), rule=self._rule, uncond_logits=row, uniforms=row[0],
-            backend="reference", **self._sampling._asdict(),
-        )  # fmt: skip
+        if not isinstance(model, ImageModel):
+            raise TypeError(f"model must come from load_model, not be a {type(model).__name__}")
+        rule = lk.Exact() if rule is None else rule
+        _check_rule(rule, model)
+        shapes = drafters.Shapes(nodes, tree, window, depth, beam)
+        self.draft, sizes = drafters.choose(model, drafter, rule, draft, shapes)
+        self._model = model
+        self._methods = {size.nodes: Method(size, rule, log_probs) for size in sizes}
+        given = {"cfg_scale": cfg_scale, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        usual = {"cfg_scale": model.cfg_scale, "temperature": 1, "top_k": model.top_k, "top_p": 1}
+        self._sampling = usual | requests.check_sampling(given)
+        self._tuners: dict[object, Tuner] = {}
+        self._runner: Runner | None = None  # the one that the last stream left
+        self._lock = threading.RLock()
 
-    @torch.no_grad()
-    def generate(
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds its own cache and graphs."""
+        return self.__dict__ | {"_runner": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _lock=threading.RLock())
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        """The engine runs alike whatever modes the caller is in. Never held across a yield."""
+        autocast = torch.autocast(self._model.device.type, enabled=False)
+        with self._lock, torch.inference_mode(), autocast:
+            yield
+
+    @contextlib.contextmanager
+    def _scheduler(self, batch_size: int) -> Iterator[Scheduler]:
+        """A stream borrows the idle runner, so streams that overlap never share a cache."""
+        with self._lock:
+            scheduler = Scheduler(
+                self._model, self._methods, batch_size, self._runner, self._tuners
+            )
+            self._runner = None
+        try:
+            yield scheduler
+        finally:
+            self._runner = scheduler.runner
+
+    def _jobs(self, given: Iterable[Prompt | Request], seed: Seed) -> Iterator[Job]:
+        if isinstance(given, (str, Request)) or not isinstance(given, Iterable):
+            raise TypeError(f"prompts must be a list, such as [{given!r}]")
+        listed = np.asarray(secrets.randbits(62) if seed is None else seed, dtype=object).tolist()
+        many = isinstance(listed, list)
+        seeds = iter(listed) if many else itertools.count(requests.check_seed(listed))
+
+        def job(number: int, item: Prompt | Request) -> Job:
+            if many and number >= len(listed):
+                raise ValueError("seed must be one 64-bit integer, or one for each prompt")
+            request = item if isinstance(item, Request) else Request(item)
+            defaults = self._sampling | {"seed": requests.check_seed(next(seeds))}
+            return Job(number, requests.complete(request, defaults))
+
+        return itertools.starmap(job, enumerate(given))
+
+    def _without_decoding(self, job: Job) -> Result | None:
+        """The result of a request that is invalid, or whose prefix is a whole image."""
+        try:
+            with self._lock:  # this may load a text encoder
+                requests.check(job.request, self._model)
+        except ValueError as error:
+            return failure(job, str(error))
+        kept, (number, request) = requests.kept_tokens(job.request), job
+        if len(kept) < self._model.length:
+            return None
+        assert request.seed is not None
+        log_probs: list[float] | None = [] if self._methods[max(self._methods)].log_probs else None
+        return Result(request.prompt, request.seed, kept, 0, 0, self._model, number, [], log_probs)
+
+    def _run(self, jobs: Iterator[Job], batch_size: int, progress: Progress) -> Iterator[Result]:
+        report, more = progress or (lambda _: None), True
+        with self._scheduler(batch_size) as scheduler:
+            while more or scheduler.busy:
+                if more and scheduler.wants_jobs:
+                    fresh = []
+                    for job in jobs:
+                        if result := self._without_decoding(job):
+                            report(self._model.length)
+                            yield result
+                        elif len(fresh := [*fresh, job]) == batch_size:
+                            break
+                    more = len(fresh) == batch_size
+                    with self._working():
+                        scheduler.add(fresh)
+                if not scheduler.busy:
+                    continue
+                with self._working():
+                    scheduler.seat()
+                    if more and scheduler.wants_jobs:
+                        continue
+                    finished, tokens = scheduler.advance()
+                report(tokens)
+                yield from finished
+
+    def stream(
         self,
-        prompts: Sequence[Prompt],
+        requests: Iterable[Prompt | Request],
         *,
-        seed: int | Sequence[int] = 0,
         batch_size: int = 8,
-        progress: Callable[[int], object] | None = None,
-    ) -> list[Result]:
-        """An image for each class label or caption.
+        seed: Seed = 0,
+        progress: Progress = None,
+    ) -> Iterator[Result]:
+        """Yields each image as it finishes. `requests` is read lazily, a batch at a time.
 
-        Image i has seed `seed` + i, or `seed[i]`, and its random numbers depend on nothing else.
+        A request that is invalid or faults gives a result with an `error`, and the others go on.
+        Request i has its own seed, or else `seed` + i, or `seed[i]`; None draws one at random.
         `progress` is called with each count of new tokens.
         """
-        if isinstance(prompts, (str, int)):
-            raise TypeError(f"prompts must be a list, such as [{prompts!r}]")
-        # Labels and seeds may come from torch or NumPy.
-        prompts = [int(p) if getattr(p, "ndim", None) == 0 else p for p in prompts]
-        given = np.asarray(seed, dtype=object).tolist()
-        seeds = given if isinstance(given, list) else [int(given) + i for i in range(len(prompts))]
-        if len(seeds) != len(prompts) or not all(-(2**63) <= s < 2**63 for s in seeds):
-            raise ValueError("seed must be one 64-bit integer, or one for each prompt")
-        if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-        for prompt in prompts:
-            self._model.check(prompt)
-        results = []
-        for first in range(0, len(prompts), batch_size):
-            part = slice(first, first + batch_size)
-            results += self._batch(prompts[part], seeds[part], progress or (lambda _: None))
-        return results
+        return self._run(self._jobs(requests, seed), _check_batch_size(batch_size), progress)
 
-    def _loop_for(self, size: int, prefix: Prefix) -> Loop:
-        slots = -(-prefix.embeds.shape[1] // 64) * 64  # so that most batches fit the last graph
-        if self._loop and (self._loop.batch.size != size or self._loop.batch.prefix_slots < slots):
-            self._loop = None  # its cache must go before the next comes
-        if self._loop is None:
-            batch = Batch(self._model, self._sampling, size, slots)
-            self._loop = Loop(batch, self._drafter(batch), self._rule)
-        return self._loop
-
-    def _batch(
-        self, prompts: Sequence[Prompt], seeds: list[int], progress: Callable[[int], object]
+    def generate(
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        seed: Seed = 0,
+        batch_size: int = 8,
+        progress: Progress = None,
     ) -> list[Result]:
-        prefix = self._model.condition(prompts)
-        loop = self._loop_for(len(prompts), prefix)
-        batch = loop.batch
-        loop.run(prefix.rows(slice(batch.rows)), seeds, progress)
-        for seed, status in zip(seeds, batch.status.tolist(), strict=True):
-            if status:
-                name = lk.Status(status).name
-                raise ValueError(
-                    f"seed {seed} ended in {name}; the weights may overflow their dtype"
-                )
-        tokens, steps, relaxed = (x.tolist() for x in (batch.tokens, batch.steps, batch.relaxed))
-        return [
-            Result(prompt, seeds[i], tokens[i][:-1], steps[i], relaxed[i], self._model)
-            for i, prompt in enumerate(prompts)
+        """`stream`'s results in the order of `prompts`. An error in one raises ValueError."""
+        jobs, results = self._checked(prompts, seed), []
+        if np.ndim(seed) and np.size(seed) != len(jobs):
+            raise ValueError("seed must be one 64-bit integer, or one for each prompt")
+        for result in self._run(iter(jobs), _check_batch_size(batch_size), progress):
+            if result.error is not None:
+                raise ValueError(result.error)
+            results.append(result)
+        return sorted(results, key=lambda result: result.index)
+
+    def _checked(self, prompts: Iterable[Prompt | Request], seed: Seed) -> list[Job]:
+        jobs = list(self._jobs(prompts, seed))
+        with self._lock:
+            for job in jobs:
+                requests.check(job.request, self._model)
+        return jobs
+
+    def calibrate(self, prompts: Iterable[Prompt | Request]) -> Choice | None:
+        """What `nodes="auto"` takes for a batch like `prompts`; None if the size is fixed.
+
+        Returns (nodes, tokens_a_step, gain). The first stream does this by itself otherwise.
+        """
+        if len(self._methods) == 1:
+            return None
+        length = self._model.length
+        jobs = [
+            j for j in self._checked(prompts, 0) if len(requests.kept_tokens(j.request)) < length
         ]
+        if not jobs:
+            raise ValueError("calibrating needs at least one image to draw")
+        with self._scheduler(len(jobs)) as scheduler, self._working():
+            scheduler.add(jobs)
+            scheduler.seat()
+        assert scheduler.tuner is not None
+        return scheduler.tuner.choice
+
+
+def _check_batch_size(batch_size: int) -> int:
+    if not isinstance(batch_size, (int, np.integer)) or batch_size < 1:
+        raise ValueError(f"batch_size must be an integer of at least 1, not {batch_size!r}")
+    return int(batch_size)

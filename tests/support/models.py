@@ -6,10 +6,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import lantern_kernels as lk
-from lantern_decode import drafters
-from lantern_decode.batch import Batch, Sampling
-from lantern_decode.decoder import Loop
+import lantern_decode as ld
+from lantern_decode.engine.guidance import Guidance
+from lantern_decode.engine.runner import Runner
 from lantern_decode.models.base import Shape
 from lantern_decode.models.eagle import Eagle, save_drafter
 from lantern_decode.models.layers import LLAMAGEN_KEYS, split_blocks
@@ -34,6 +33,12 @@ def drafter_for(model, **options):
     torch.manual_seed(1)
     network = Eagle(model.shape, model.drafter_vocabulary, **options)
     return network.to(model.device).eval().requires_grad_(False)
+
+
+def small(draft):
+    """A decoder's arguments for a quick, fixed size of each draft."""
+    tree = {"tree": [[0], [1], [0, 0], [1, 0], [0, 0, 0]]}
+    return {"none": {}, "static": tree}.get(draft, {"nodes": 6})
 
 
 def save(model, folder):
@@ -66,9 +71,9 @@ def step_without_a_host(model, draft):
             devices.update(x.device.type for x in tree_leaves((args, result)) if torch.is_tensor(x))
             return result
 
-    batch = Batch(model, Sampling(3.0, 1.0, 5, 0.9), 2, 8)
-    drafter = drafters.choose(draft, drafter_for(model), None, 3)(batch)
-    loop = Loop(batch, drafter, lk.Exact())
+    decoder = ld.Decoder(model, drafter_for(model), draft=draft, log_probs=True, **small(draft))
+    runner = Runner(model, decoder._methods, Guidance(2), 2, 8)
+    model.rotary  # noqa: B018 (a prefill would have moved it to the device)
     with Watch():
-        loop.replay()
+        runner.step(2, max(decoder._methods))
     return devices

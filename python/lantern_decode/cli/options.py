@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ..batch import Sampling
 from ..io.prompts import COLUMNS, Entry, to_entries
 from ..io.records import read_records
 from ..models.base import ImageModel
@@ -105,4 +104,9 @@ def load(args: Namespace, *, pixels: bool = True) -> tuple[ImageModel, list[Entr
 
 
 def sampling(args: Namespace, model: ImageModel) -> dict[str, Any]:
-    return Sampling.for_model(model, args.cfg, args.temperature, args.top_k, args.top_p)._asdict()
+    return {
+        "cfg_scale": model.cfg_scale if args.cfg is None else args.cfg,
+        "temperature": args.temperature,
+        "top_k": model.top_k if args.top_k is None else args.top_k,
+        "top_p": args.top_p,
+    }

@@ -4,49 +4,64 @@ import torch
 from torch import Tensor
 
 import lantern_kernels as lk
+from lantern_kernels import checks
+from lantern_kernels.ops.drafting import likeliest
 
-from ..batch import Batch
+from ..engine.batch import Batch
+from ..engine.drafter import Draft
+from ..models.base import ImageModel
 from ..models.eagle import Eagle
-from .base import Draft
-from .eagle import EagleDrafter
-
-LEVELS, BEAM, DRAFTS = 5, 10, 58
+from .eagle import EagleTree
 
 
-class Dynamic(EagleDrafter):
-    def __init__(self, batch: Batch, network: Eagle) -> None:
-        self.beam = min(BEAM, batch.model.vocabulary)
-        self.nodes = 1 + min(DRAFTS, self.beam + (LEVELS - 1) * self.beam**2)
-        super().__init__(batch, network, LEVELS, 1 + (LEVELS - 1) * self.beam)
+class Dynamic(EagleTree):
+    """Each level expands its `beam` best *candidates* into `beam` more each; the best are kept.
+
+    Candidates are numbered a level at a time: the root, its children, then `beam` squared a level.
+    """
+
+    def __init__(self, model: ImageModel, eagle: Eagle, nodes: int, depth: int, beam: int) -> None:
+        depth, beam = min(depth, nodes - 1), min(beam, model.vocabulary, nodes - 1)
+        expanded = 1 + (depth - 1) * beam
+        if expanded > checks.MAX_NODES:
+            raise ValueError(f"(depth - 1) times beam must be below {checks.MAX_NODES}")
+        super().__init__(model, eagle, depth, expanded)
+        level = torch.tensor(
+            [0] + [1] * beam + [n for n in range(2, depth + 1) for _ in range(beam**2)]
+        )
+        self.beam, self.nodes = beam, min(nodes, len(level))
+        # The small cost of a level puts a certain child behind its parent, never level with it.
+        self.cost = (-1e-3 * level).to(model.device)
+        # For a candidate, the expanded node above it; for an expanded node, its level's first.
+        self.above = ((torch.arange(len(level)) - 1).clamp(min=0) // beam).to(model.device)
+        firsts = [0] + [int((level < n).sum()) for n in range(1, depth) for _ in range(beam)]
+        self.firsts = torch.tensor(firsts, device=model.device)
+        self.is_root = (torch.arange(self.nodes) == 0).long().to(model.device)
 
     def tree(self, parents: Tensor) -> lk.Tree:
-        return lk.Tree(parents, max_depth=LEVELS, max_children=self.beam)
+        return lk.Tree(parents, max_depth=self.depth, max_children=self.beam)
 
-    def propose(self, uniforms: Tensor) -> Draft:
-        batch, beam, root, states = self.batch, self.beam, self.batch.last_index(), self.state
-        # Every candidate's token, score and parent candidate, a level at a time from the root.
-        tokens = [batch.last_token()]
-        beam_ids = torch.zeros_like(tokens[0])
-        scores, parents = [beam_ids.float()], [beam_ids - 1]
-        beam_scores, expanded = scores[0], parents[0]  # `expanded` is the network's own tree
-        for level in range(1, LEVELS + 1):
-            width, first = states.shape[1], sum(x.shape[1] for x in tokens)
-            probs, children = self.probabilities(states, root + level).topk(beam)
-            # The small cost of a level puts a certain child behind its parent, never level with it.
-            scores.append((probs.log() + (beam_scores[..., None] - 1e-3)).flatten(1))
+    def propose(self, batch: Batch, uniforms: Tensor) -> Draft:
+        beam, states, root = self.beam, self.state(batch), batch.root.flatten() - 1
+        zero = self.above[:1].expand(batch.size, 1)
+        tokens, scores, picks = [batch.last], [self.cost[:1].expand(batch.size, 1)], [zero]
+        beam_scores, links = scores[0], -self.is_root[:1].expand(batch.size, 1)
+        for level in range(self.depth):
+            probs = batch.probabilities(batch.logits(states, level))
+            children, child_scores = likeliest(probs, beam_scores, beam)
             tokens.append(children.flatten(1))
-            parents.append(beam_ids[..., None].expand_as(children).flatten(1))
-            if level < LEVELS:
+            scores.append(child_scores.flatten(1))
+            if level + 1 < self.depth:
                 beam_scores, best = scores[-1].topk(beam)
-                beam_ids, source = first + best, best // beam
-                expanded = torch.cat([expanded, source + (expanded.shape[1] - width)], 1)
-                tree, before = self.tree(batch.each_row(expanded)), self.pick(states, source)
-                states = self.run(tree, root, tokens[-1].gather(1, best), before)
+                picks.append(best)
+                source = best // beam
+                links = torch.cat([links, source + (links.shape[1] - states.shape[1])], 1)
+                tree = self.tree(batch.guidance.each_row(links))
+                inputs = self.network.inputs(tokens[-1], best, states, source)
+                states = self.network.run(batch, tree, root, inputs)
 
-        score = torch.cat(scores, 1).nan_to_num(-torch.inf, neginf=-torch.inf)
-        kept = score.topk(self.nodes, sorted=False).indices.float().sort().values.long()
-        above = torch.cat(parents, 1).gather(1, kept)
-        parent = (kept[:, None] < above[..., None]).sum(2) - (above < 0).long()
-        drafts = torch.cat(tokens, 1).gather(1, kept)
-        drafts = torch.where(score.gather(1, kept) > -torch.inf, drafts, -1)
-        return Draft(drafts, self.tree(parent), self.tree(batch.each_row(parent)))
+        kept = (torch.cat(scores, 1) + self.cost).topk(self.nodes, sorted=False).indices
+        kept = kept.float().sort().values.long()  # Gaudi sorts only floats
+        parent = (torch.cat(picks, 1) + self.firsts).gather(1, self.above[kept])
+        parents = (kept[:, None] < parent[..., None]).sum(2) - self.is_root
+        return Draft(torch.cat(tokens, 1).gather(1, kept), self.tree(parents))

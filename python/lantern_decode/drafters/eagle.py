@@ -1,61 +1,95 @@
-"""What the two trees that an EAGLE network drafts have in common."""
+"""Running an EAGLE network beside the model, and what the trees that it drafts have in common."""
 
 import torch
 from torch import Tensor
 
 import lantern_kernels as lk
+from lantern_kernels.ops.drafting import gather_inputs
 
-from ..batch import Batch
-from ..cache import Cache
-from ..models.base import Prefix
+from ..engine import cache
+from ..engine.batch import Batch
+from ..engine.drafter import Drafter, Scored
+from ..models.base import Context, ImageModel, Prefix
 from ..models.eagle import Eagle, read_sequence
-from .base import Drafter
 
 
-class EagleDrafter(Drafter):
-    """`state` [R,1,width] is the network's guess of the target's state at the next root."""
+class Network:
+    """The network and its cache. It reads a token one slot before the model does."""
 
-    def __init__(self, batch: Batch, network: Eagle, depth: int, scratch_slots: int) -> None:
-        model = batch.model
-        self.batch, self.network, self.longest = batch, network, depth + 1
-        slots = batch.prefix_slots + model.length + max(scratch_slots, self.longest)
-        self.cache = Cache(network.shape, batch.rows, slots, model)
-        self.chain = lk.Tree.chain(self.longest, device=model.device)
-        self.state = self.cache.data.new_zeros(batch.rows, 1, model.shape.width)
-        self.start = torch.zeros_like(batch.start)
+    def __init__(self, model: ImageModel, eagle: Eagle) -> None:
+        self.eagle, self.rotary = eagle, model.rotary
+        self.ids = model.drafter_ids(torch.arange(model.vocabulary, device=model.device))
 
-    def begin(self, prefix: Prefix, states: Tensor) -> None:
-        self.start.copy_(prefix.drafter_start)
-        first, attend = self.batch.each_row(self.batch.last_token()), self.cache.prefill(self.start)
-        guesses = read_sequence(self.network, self.batch.model, prefix, first, states, attend)
-        self.state.copy_(guesses[:, -1:])
+    def allocate(self, batch: Batch, nodes: int) -> dict[str, Tensor]:
+        """Its part of a drafter's memory, for trees of up to `nodes`."""
+        size = batch.size, batch.guidance.rows, batch.slots + nodes
+        return {
+            "network_cache": cache.allocate(self.eagle.shape, *size, batch.model),
+            "network_start": torch.zeros_like(batch.start),
+            "network_shift": torch.zeros_like(batch.shift),
+        }
 
-    def run(self, tree: lk.Tree, root: Tensor, tokens: Tensor, before: Tensor) -> Tensor:
-        """The states after `tokens` [B,M], which are the last M nodes of `tree`.
+    def begin(self, batch: Batch, prefix: Prefix, states: Tensor) -> Tensor:
+        """Reads up to `batch.last`, and returns its guess of the state there, [R,width]."""
+        memory, guidance = batch.memory, batch.guidance
+        memory["network_start"].copy_(guidance.by_place(prefix.drafter_start))
+        memory["network_shift"].copy_(batch.shift + 1)
+        tokens = guidance.each_row(batch.tokens[:, : states.shape[1] - prefix.embeds.shape[1] + 1])
+        held = cache.by_layer(memory["network_cache"])
+        return read_sequence(self.eagle, batch.model, prefix, tokens, states, held)[:, -1]
 
-        `root` [R,1] is the number in the image of that tree's root, and `before` [R,M,width] holds
-        the states of the tokens' parents.
+    def inputs(self, tokens: Tensor, picks: Tensor, states: Tensor, parents: Tensor) -> Tensor:
+        """[R,M,2*width]: `tokens` [B,C] at `picks`, beside `states` [R,K,width] at `parents`.
+
+        `picks` and `parents` are [M] or [B,M].
         """
-        batch, queries = self.batch, tokens.shape[1]
-        attend = self.cache.extend(tree, batch.image_slot + root[:, 0] - 1, self.start, queries)
-        rotate = batch.model.rotary(batch.origin[:, None] + root + tree.depth[..., -queries:])
-        ids = batch.model.drafter_ids(batch.each_row(tokens).clamp(min=0))
-        return self.network(ids, before, rotate, attend)
+        return gather_inputs(
+            self.eagle.embed_tokens.weight, self.ids, tokens, picks, states, parents
+        )
 
-    def probabilities(self, states: Tensor, index: Tensor) -> Tensor:
-        """[B,M,V] for the image's token number `index` [R,1], guided and filtered."""
-        return lk.distribution(**self.batch.guidance(self.batch.model.head(states, index)))
+    def run(self, batch: Batch, tree: lk.Tree, root: Tensor, inputs: Tensor) -> Tensor:
+        """Guesses the states [R,M,width] at the last M nodes of `tree`, the rows' tree.
 
-    def pick(self, states: Tensor, nodes: Tensor) -> Tensor:
-        """`states` [R,N,width] at each request's `nodes` [B,M]."""
-        index = self.batch.each_row(nodes.clamp(min=0))
-        return states.gather(1, index[..., None].expand(-1, -1, states.shape[2]))
+        `root` [R] is its first slot: `batch.context.root` - 1 for a tree rooted at `batch.last`.
+        """
+        memory = batch.memory
+        start, shift = memory["network_start"].flatten(), memory["network_shift"].flatten()
+        context = Context(start, shift, cache.by_layer(memory["network_cache"]), tree, root)
+        return self.eagle.run(inputs, self.rotary, context)
 
-    def observe(
-        self, verdict: lk.Verdict, states: Tensor, logits: Tensor, uniforms: Tensor
-    ) -> None:
-        # Read the accepted path again with the target's true states. The chain has a fixed length,
+
+class EagleTree(Drafter):
+    """Its memory's `state` [B,rows,1,width] is the guess of the model's state at `batch.last`."""
+
+    capturable = True
+
+    def __init__(self, model: ImageModel, eagle: Eagle, depth: int, expanded: int) -> None:
+        """`expanded` is the most nodes that the network runs while it drafts."""
+        self.network, self.depth, self.expanded = Network(model, eagle), depth, expanded
+        self.chain = lk.Tree.chain(self.longest, device=model.device)
+
+    @property
+    def longest(self) -> int:
+        return self.depth + 1
+
+    def allocate(self, batch: Batch) -> dict[str, Tensor]:
+        state = batch.cache.new_zeros(batch.size, batch.guidance.rows, 1, batch.model.shape.width)
+        return {"state": state} | self.network.allocate(batch, max(self.expanded, self.longest))
+
+    def state(self, batch: Batch) -> Tensor:
+        """[R,1,width]."""
+        return batch.memory["state"].flatten(0, 1)
+
+    def begin(self, batch: Batch, prefix: Prefix, states: Tensor) -> None:
+        self.state(batch).copy_(self.network.begin(batch, prefix, states)[:, None])
+
+    def observe(self, batch: Batch, scored: Scored) -> None:
+        # Read the accepted path again with the model's true states. The chain has a fixed length,
         # and the next step overwrites whatever follows the path.
-        path, tokens = verdict.nodes[:, : self.longest], verdict.tokens[:, : self.longest]
-        guesses = self.run(self.chain, self.batch.last_index() + 1, tokens, self.pick(states, path))
-        self.state.copy_(self.pick(guesses, verdict.length[:, None] - 1))
+        verdict, path = scored.verdict, scored.verdict.nodes[:, : self.longest]
+        inputs = self.network.inputs(verdict.tokens, self.chain.depth, scored.states, path)
+        guesses = self.network.run(batch, self.chain, batch.root.flatten(), inputs)
+        state, end = batch.memory["state"], (verdict.length - 1).clamp(min=0)
+        state.copy_(
+            batch.guidance.by_place(guesses).gather(2, end.view(-1, 1, 1, 1).expand_as(state))
+        )

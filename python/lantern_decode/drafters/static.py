@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 import lantern_kernels as lk
+from lantern_kernels.ops.drafting import likeliest
 
-from ..batch import Batch
+from ..engine.batch import Batch
+from ..engine.drafter import Draft
+from ..models.base import ImageModel
 from ..models.eagle import Eagle
-from .base import Draft
-from .eagle import EagleDrafter
+from .eagle import EagleTree
 
 # The parents in the shape that LANTERN++'s authors use: 5, 13, 16, 14 and 9 drafts a level.
 DEFAULT_TREE = [
@@ -49,28 +51,27 @@ def _plan(tree: lk.Tree, device: torch.device) -> list[_Level]:
     return levels
 
 
-class Static(EagleDrafter):
-    def __init__(self, batch: Batch, network: Eagle, tree: lk.Tree) -> None:
-        model = batch.model
+class Static(EagleTree):
+    def __init__(self, model: ImageModel, eagle: Eagle, tree: lk.Tree) -> None:
         self.tree, self.levels = tree.to(model.device), _plan(tree, model.device)
         self.nodes = len(tree.parents)
         self.shares = [len(level.nodes) * level.draws for level in self.levels]
-        self.noise = sum(self.shares)
-        super().__init__(batch, network, len(self.levels), self.nodes)
-        self.probs = torch.zeros(batch.size, self.nodes, model.vocabulary, device=model.device)
+        self.draws = sum(self.shares)
+        super().__init__(model, eagle, len(self.levels), self.nodes)
 
-    def propose(self, uniforms: Tensor) -> Draft:
-        root, states, tokens = self.batch.last_index(), self.state, self.batch.last_token()
+    def propose(self, batch: Batch, uniforms: Tensor) -> Draft:
+        root, states, tokens = batch.root.flatten() - 1, self.state(batch), batch.last
+        greedy = batch.temperature[:, None, None] == 0
+        # `verify` reads no leaf's row, so those are left unwritten.
+        sources = uniforms.new_empty(batch.size, self.nodes, batch.model.vocabulary)
         shares = uniforms.split(self.shares, 1)
-        for depth, (level, noise) in enumerate(zip(self.levels, shares, strict=True)):
+        for depth, (level, share) in enumerate(zip(self.levels, shares, strict=True)):
             if depth:
-                states = self.run(level.tree, root, tokens[:, level.nodes], states[:, level.above])
-            probs = self.probabilities(states, root + depth + 1)
-            if self.batch.greedy:
-                drawn = probs.topk(min(level.draws, probs.shape[2])).indices
-                drawn = torch.nn.functional.pad(drawn, (0, level.draws - drawn.shape[2]), value=-1)
-            else:
-                self.probs.index_copy_(1, level.nodes, probs)
-                drawn = lk.sample(probs, noise.unflatten(1, (-1, level.draws)))
+                inputs = self.network.inputs(tokens, level.nodes, states, level.above)
+                states = self.network.run(batch, level.tree, root, inputs)
+            probs = batch.probabilities(batch.logits(states, depth))
+            sources.index_copy_(1, level.nodes, probs)
+            sampled = lk.sample(probs, share.unflatten(1, (-1, level.draws)))
+            drawn = torch.where(greedy, likeliest(probs, None, level.draws)[0], sampled)
             tokens = torch.cat([tokens, drawn.flatten(1)[:, level.children]], 1)
-        return Draft(tokens, self.tree, self.tree, self.probs)
+        return Draft(tokens, self.tree, sources)

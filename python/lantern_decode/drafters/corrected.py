@@ -1,0 +1,115 @@
+"""Jacobi's chain, improved by an EAGLE network whose errors in the last pass are added back.
+
+The network errs at a position much as it erred there one pass ago. The chain is sampled and checked
+by `lk.verify`, so every rule applies to it. It stays lossless because a guess's distribution
+depends only on the guesses before it, and never on its own uniforms.
+"""
+
+import torch
+from torch import Tensor
+
+from lantern_kernels.ops.coupling import couple
+
+from ..engine.batch import Batch
+from ..engine.drafter import Draft, Scored
+from ..models.base import ImageModel, Prefix
+from ..models.eagle import Eagle
+from .eagle import Network
+from .jacobi import Jacobi
+
+SWEEPS = 3
+OTHER_TOKEN = 0.75  # the share of an error that is added back where the token has changed since
+
+
+def _at(x: Tensor, index: Tensor) -> Tensor:
+    """`x` [B,rows,K,width] at `index` [B,M]."""
+    return x.gather(2, index[:, None, :, None].expand(-1, x.shape[1], -1, x.shape[3]))
+
+
+class Corrected(Jacobi):
+    """Besides Jacobi's window, its memory has, for each node of the next chain:
+
+    `before` [B,rows,N,width]: the model's state at the node's parent. Only the root's is current.
+    `error` [B,rows,N,width]: the model's state at the node, less the network's, in the last pass.
+    `scored` [B,N]: the node's token in that pass.
+
+    `past_states` and `past_tokens` are rings, by position, that reach one image row back.
+    """
+
+    def __init__(self, model: ImageModel, eagle: Eagle, nodes: int) -> None:
+        super().__init__(model, nodes)
+        self.network, self.draws = Network(model, eagle), 4 * self.nodes
+        self.sweeps = min(SWEEPS, max(1, self.nodes // 4))  # a short chain does not repay more
+        self.row = model.length // model.grid  # with the token that some models force at its end
+
+    def allocate(self, batch: Batch) -> dict[str, Tensor]:
+        def states(count: int) -> Tensor:
+            rows, width = batch.guidance.rows, batch.model.shape.width
+            return batch.cache.new_zeros(batch.size, rows, count, width)
+
+        ring, tokens = self.row + self.nodes + 1, batch.tokens.new_zeros
+        return super().allocate(batch) | self.network.allocate(batch, self.nodes) | {
+            "before": states(self.nodes), "error": states(self.nodes),
+            "scored": tokens(batch.size, self.nodes),
+            "past_states": states(ring), "past_tokens": tokens(batch.size, ring),
+        }  # fmt: skip
+
+    def begin(self, batch: Batch, prefix: Prefix, states: Tensor) -> None:
+        super().begin(batch, prefix, states)
+        self.network.begin(batch, prefix, states)
+        newest = batch.guidance.by_place(states[:, -1:])
+        batch.memory["before"].copy_(newest)
+        batch.memory["past_states"].copy_(newest)
+
+    def _read(self, batch: Batch, tokens: Tensor, before: Tensor) -> Tensor:
+        """The network's states for the whole chain. `before` and they are [B,rows,N,width]."""
+        order = self.tree.depth
+        inputs = self.network.inputs(tokens, order, before.flatten(0, 1), order)
+        guesses = self.network.run(batch, self.tree, batch.root.flatten() - 1, inputs)
+        return batch.guidance.by_place(guesses)
+
+    def propose(self, batch: Batch, uniforms: Tensor) -> Draft:
+        nodes, memory = self.nodes, batch.memory
+        before, error = memory["before"][:, :, :nodes], memory["error"][:, :, :nodes]
+        (first_guess, first_probs), held = self.window(batch), uniforms[:, 2 * nodes :]
+        guess, probs = first_guess, first_probs
+        for _ in range(self.sweeps):
+            tokens = torch.cat([batch.last, guess[:, :-1]], 1)
+            share = torch.where(tokens == memory["scored"][:, :nodes], 1.0, OTHER_TOKEN)
+            states = self._read(batch, tokens, before) + (share[:, None, :, None] * error).to(error)
+            before = torch.cat([before[:, :, :1], states[:, :, :-1]], 2)
+            q = batch.probabilities(batch.logits(states.flatten(0, 1), self.tree.depth))
+            guess, probs = couple(
+                q, first_probs, first_guess, held.unflatten(1, (-1, 2)), batch.temperature
+            )
+        first_guess.copy_(guess)  # `slide` couples these, beside the draft's probs
+        return Draft(torch.cat([batch.last, guess[:, :-1]], 1), self.tree, probs)
+
+    def observe(self, batch: Batch, scored: Scored) -> None:
+        nodes, memory, order, tokens = (
+            self.nodes,
+            batch.memory,
+            self.tree.depth,
+            scored.draft.tokens,
+        )
+        states, before = batch.guidance.by_place(scored.states), memory["before"][:, :, :nodes]
+        # This pass also leaves the accepted nodes in the network's cache, with their true inputs.
+        parents = torch.cat([before[:, :, :1], states[:, :, :-1]], 2)
+        error = states - self._read(batch, tokens, parents)
+
+        root, ring = batch.count[:, None] - 1, memory["past_tokens"].shape[1]
+        entries = (root + order) % ring
+        memory["past_tokens"].scatter_(1, entries, tokens)
+        memory["past_states"].scatter_(2, entries[:, None, :, None].expand_as(states), states)
+
+        def remembered(node: Tensor) -> Tensor:
+            """Ring entries for the chain's `node`s. One past its end looks straight up instead."""
+            position = root + node + (nodes - 1 - node).clamp(max=0) // self.row * self.row
+            return torch.where(position < 0, root + nodes - 1, position) % ring
+
+        old = scored.verdict.length[:, None] + order  # the next chain's nodes, in this one
+        before.copy_(_at(memory["past_states"], remembered(old - 1)))
+        known, nearest = (old < nodes)[:, None, :, None], old.clamp(max=nodes - 1)
+        memory["error"][:, :, :nodes] = torch.where(known, _at(error, nearest), 0)
+        memory["scored"][:, :nodes] = tokens.gather(1, nearest)
+        self.slide(batch, scored, memory["past_tokens"].gather(1, remembered(old + 1)))

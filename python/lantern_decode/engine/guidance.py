@@ -1,0 +1,40 @@
+"""Classifier-free guidance's doubled rows. No other file knows their order."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import lantern_kernels as lk
+
+from ..models.base import Prefix
+
+
+class Guidance(NamedTuple):
+    """A place's rows are adjacent, so the first places of a batch own its first rows."""
+
+    rows: int  # of a place: its prompt's and, if there are 2, its null or negative prompt's
+
+    def each_row(self, x: Tensor) -> Tensor:
+        """[B,...] to [R,...]."""
+        return x if self.rows == 1 else torch.stack([x, x], 1).flatten(0, 1)
+
+    def by_place(self, x: Tensor) -> Tensor:
+        """[R,...] as [B,rows,...]."""
+        return x.unflatten(0, (-1, self.rows))
+
+    def split(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """[R,...] as the conditional and the unconditional [B,...]."""
+        return (logits, None) if self.rows == 1 else (logits[0::2], logits[1::2])
+
+    def tree(self, tree: lk.Tree) -> lk.Tree:
+        """The places' trees as the rows'."""
+        if self.rows == 1 or tree.parents.ndim == 1:
+            return tree
+        parents = self.each_row(tree.parents)
+        return lk.Tree(parents, max_depth=tree.max_depth, max_children=tree.max_children)
+
+    def prefix(self, prefix: Prefix) -> Prefix:
+        """From a model's order, which is all the prompts and then all the null prompts."""
+        order = torch.arange(len(prefix.start), device=prefix.start.device).view(2, -1)
+        return prefix.rows(order[: self.rows].T.flatten())

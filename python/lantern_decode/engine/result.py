@@ -1,0 +1,64 @@
+"""What was drawn."""
+
+import functools
+from dataclasses import InitVar, dataclass, field
+from typing import Any
+
+import torch
+from PIL import Image
+
+from ..io.images import to_image
+from ..models.base import ImageModel, Prompt
+
+
+@dataclass(frozen=True)
+class Result:
+    """One image. Results are equal if they hold the same image, however it was drafted.
+
+    Attributes:
+        tokens: the codes, and one id for each forced token. A request's prefix is included.
+        steps: forward passes of the model, the prompt's included.
+        relaxed: tokens that the exact rule would have rejected.
+        index: the request's place in the input.
+        nodes: for each step, the path that it accepted through its tree, from the root, 0.
+        log_probs: with `Decoder(log_probs=True)`, the logarithm of each generated token's
+            probability under `lantern_kernels.distribution`.
+        error: None, or why there is no image. `tokens` is then empty.
+    """
+
+    prompt: Prompt
+    seed: int
+    tokens: list[int] = field(repr=False)
+    steps: int = field(compare=False)
+    relaxed: int
+    _model: InitVar[ImageModel | None] = None  # no field, so that `asdict` leaves it out
+    index: int = field(default=0, compare=False)
+    nodes: list[list[int]] = field(default_factory=list, repr=False, compare=False)
+    log_probs: list[float] | None = field(default=None, repr=False, compare=False)
+    error: str | None = None
+
+    def __post_init__(self, _model: ImageModel | None) -> None:
+        self.__dict__["_model"] = _model
+
+    @property
+    def accepted(self) -> list[int]:
+        """How many tokens each step emitted. They sum to the tokens generated."""
+        return [len(path) for path in self.nodes]
+
+    @functools.cached_property
+    def image(self) -> Image.Image:
+        """Decoded when first asked for."""
+        model = self.__dict__["_model"]
+        if self.error is not None:
+            raise ValueError(f"request {self.index} has no image: {self.error}")
+        if model is None:
+            raise ValueError("this result was copied from a model that has no pixel decoder")
+        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+            return to_image(model.decode(torch.tensor([self.tokens], device=model.device))[0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy holds the picture in place of the model."""
+        model, state = self.__dict__["_model"], self.__dict__ | {"_model": None}
+        if model is not None and self.error is None and not (model.needs_vq and model.vq is None):
+            state["image"] = self.image
+        return state

@@ -1,0 +1,225 @@
+"""Requests, the scheduler and results."""
+
+import gc
+import itertools
+import logging
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import lantern_decode as ld
+import lantern_kernels as lk
+from lantern_decode.drafters import NAMES
+from lantern_decode.engine import tuner
+from lantern_decode.engine.runner import Runner
+from support.models import drafter_for, llamagen, logits_without_a_cache, small
+
+every_draft = pytest.mark.parametrize("draft", NAMES)
+
+
+def decoder_for(model, draft, **options):
+    return ld.Decoder(model, drafter_for(model), draft=draft, **small(draft), **options)
+
+
+@pytest.fixture
+def graph_sizes(monkeypatch):
+    """A GPU's sizes, which run idle places too."""
+    monkeypatch.setattr(
+        Runner, "graph_size", lambda r, n: min(1 << (n - 1).bit_length(), r.batch.size)
+    )
+
+
+@every_draft
+def test_a_request_does_not_depend_on_its_neighbors(draft, graph_sizes):
+    model = llamagen(caption=(6, 5))
+    a, b, c = (torch.randn(n, 5) for n in (6, 1, 3))
+    settings = [{"cfg_scale": 1}, {"temperature": 0}, {"top_k": 3, "cfg_scale": 2}, {"top_p": 0.5}]
+    settings += [{"temperature": 1.7}, {}]
+    extras = [{}, {"prefix": [3, 1, 4]}, {"negative_prompt": c}, {}, {"prefix": [2] * 15}, {}]
+    cases = list(zip([a, b, a, c, b, c], settings, extras, strict=True))
+    requests = [ld.Request(p, seed=7 * i, **own, **more) for i, (p, own, more) in enumerate(cases)]
+    together = decoder_for(model, draft).generate(requests, batch_size=3)
+    for result, (prompt, own, more) in zip(together, cases, strict=True):
+        (alone,) = decoder_for(model, draft, **own).generate(
+            [ld.Request(prompt, **more)], seed=result.seed
+        )
+        assert (result.tokens, result.nodes) == (alone.tokens, alone.nodes)
+
+
+def test_seeds():
+    decoder = ld.Decoder(llamagen())
+    together = decoder.generate([0, 1, 1, 2], seed=5)
+    assert decoder.generate([2, 1], seed=[8, 6], batch_size=1) == [together[3], together[1]]
+    assert decoder.generate(torch.tensor([0, 1]), seed=np.int64(5)) == together[:2]
+    assert together[1].tokens != together[2].tokens
+    first, second = (decoder.generate([0], seed=None)[0] for _ in range(2))
+    assert first.seed != second.seed and decoder.generate([0], seed=first.seed) == [first]
+
+
+@every_draft
+def test_a_prefix_is_kept_and_continued(draft):
+    model, kept = llamagen(), [5, 0, 11, 3, 3]
+    requests = [ld.Request(1, prefix=torch.tensor(kept)), ld.Request(2, prefix=[7] * 16)]
+    part, whole = decoder_for(model, draft, temperature=0).generate(requests)
+    best = logits_without_a_cache(model, [1], torch.tensor([part.tokens[:-1]]), 4).argmax(2)
+    assert part.tokens == kept + best[0, 5:].tolist() and sum(part.accepted) == 11
+    assert (whole.tokens, whole.steps, whole.image.size) == ([7] * 16, 0, (8, 8))
+
+
+def test_a_negative_prompt_takes_the_null_prompts_place():
+    model, (fox, snow) = llamagen(caption=(6, 5)), torch.randn(2, 4, 5)
+    decoder = ld.Decoder(model, temperature=0)
+    away = ld.Request(fox, negative_prompt=snow, cfg_scale=0)
+    found, expected, plain = decoder.generate([away, ld.Request(snow, cfg_scale=1), fox])
+    assert found.tokens == expected.tokens != plain.tokens
+
+
+@every_draft
+def test_a_result_tells_what_each_step_did(draft):
+    model = llamagen()
+    results = decoder_for(model, draft, log_probs=True, temperature=0.7).generate([0, 2, 1])
+    tokens = torch.tensor([result.tokens for result in results])
+    logits = logits_without_a_cache(model, [0, 2, 1], tokens[:, :-1], 4) / 0.7
+    expected = logits.log_softmax(2).gather(2, tokens[..., None])[..., 0]
+    for result, log_probs in zip(results, expected.tolist(), strict=True):
+        assert result.log_probs == pytest.approx(log_probs, abs=1e-4)
+        assert (sum(result.accepted), len(result.accepted)) == (16, result.steps)
+        assert all(path[0] == 0 and path == sorted(set(path)) for path in result.nodes)
+    assert draft == "none" or max(max(result.accepted) for result in results) > 1
+
+
+def test_a_stream_is_lazy_and_yields_images_as_they_finish():
+    pulled, decoder = [], decoder_for(llamagen(), "jacobi")
+    stream = decoder.stream((pulled.append(i) or i % 3 for i in itertools.count()), batch_size=4)
+    assert not pulled
+    results = []
+    for result in itertools.islice(stream, 30):
+        results.append(result)
+        assert len(pulled) < len(results) + 2 * 4
+    order = [result.index for result in results]
+    assert order != sorted(order) and len(set(order)) == 30
+    assert decoder.generate([r.prompt for r in results], seed=order) == results
+
+
+def test_a_fault_is_reported_and_the_others_finish():
+    model, ticks = llamagen(), []
+    expected = decoder_for(model, "static").generate([0, 0, 2, 0, 2, 0])
+    model.cls_embedding.embedding_table.weight[1] = torch.nan
+    stream = decoder_for(model, "static").stream(
+        [0, 1, 2, 9, 2, 0], batch_size=2, progress=ticks.append
+    )
+    results = sorted(stream, key=lambda result: result.index)
+    assert "BAD_LOGITS" in results[1].error and "label 9" in results[3].error
+    assert [results[i] for i in (0, 2, 4, 5)] == [expected[i] for i in (0, 2, 4, 5)]
+    assert sum(ticks) == 6 * 16
+    with pytest.raises(ValueError, match="has no image"):
+        results[1].image  # noqa: B018
+
+
+def test_places_are_refilled_at_once():
+    model, passes = llamagen(grid=8), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    results = ld.Decoder(model, draft="jacobi", window=8).generate([0, 1] * 64)
+    assert len(passes) <= 1.1 * sum(result.steps for result in results) / 8
+
+
+def test_the_tail_and_a_smaller_batch_rebuild_nothing(graph_sizes):
+    decoder = decoder_for(llamagen(), "jacobi")
+    decoder.generate([0] * 20)
+    runner = decoder._runner
+    for batch_size in (3, 1, 8):
+        decoder.generate([1] * 9, batch_size=batch_size)
+    assert decoder._runner is runner and {size for size, _ in runner.graphs} == {1, 2, 4, 8}
+
+
+def test_a_request_that_needs_more_memory_waits_for_it():
+    model = llamagen()
+    requests = [ld.Request(0, cfg_scale=1)] * 4 + [ld.Request(1)] + [ld.Request(2, cfg_scale=1)] * 3
+    expected = decoder_for(model, "jacobi").generate(requests)
+    assert decoder_for(model, "jacobi").generate(requests, batch_size=2) == expected
+
+
+def test_memory_does_not_grow_with_the_requests():
+    decoder, sizes = decoder_for(llamagen(grid=2), "jacobi"), []
+    tracemalloc.start()
+    for count, _ in enumerate(decoder.stream([0] * 900, batch_size=8)):
+        if count in (299, 879):
+            gc.collect()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert sizes[1] - sizes[0] < 30_000  # a kept result alone would add 300,000
+
+
+def test_a_decoders_cache_goes_with_it():
+    decoder = ld.Decoder(llamagen())
+    decoder.generate([0])
+    cache = weakref.ref(decoder._runner.batch.cache)
+    del decoder
+    assert cache() is None
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """`clock(cost)` makes a step of n nodes take cost(n) seconds. Returns the sizes that ran."""
+    now, ran, step = [0.0], [], Runner.step
+
+    def start(cost):
+        def timed(runner, images, nodes):
+            now[0] += cost(nodes)
+            ran.append(nodes)
+            step(runner, images, nodes)
+
+        monkeypatch.setattr(Runner, "step", timed)
+        monkeypatch.setattr(tuner, "perf_counter", lambda: now[0])
+        return ran
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("cost", "nodes"),
+    [
+        (lambda n: 1, 64),
+        (lambda n: n, 1),
+        (lambda n: max(1, n / 8), 8),
+        (lambda n: 1 + 0.6 * (n > 1), 64),
+    ],
+)
+def test_auto_takes_the_fastest_size_in_a_few_steps(cost, nodes, clock, caplog):
+    ran, decoder = clock(cost), ld.Decoder(llamagen(vocabulary=4, grid=12))
+    with caplog.at_level(logging.INFO, "lantern_decode"):
+        choice = decoder.calibrate([0, 1])
+    assert choice.nodes == nodes and f"nodes: {nodes}," in caplog.text
+    assert choice.gain == pytest.approx(choice.tokens_a_step / cost(nodes))
+    assert len(ran) <= (7 if nodes == 1 else 15)
+    ran.clear()
+    decoder.generate([0, 1])
+    assert ran[0] == nodes
+
+
+def test_where_the_size_shapes_the_image_auto_gives_that_sizes_images(clock):
+    clock(lambda n: max(1, n / 4))
+    model = llamagen(grid=6)
+    decoder = ld.Decoder(model, drafter_for(model), draft="corrected")
+    found = decoder.generate([0, 1, 2], batch_size=2)
+    assert decoder.calibrate([0]).nodes == 4
+    assert found == ld.Decoder(model, drafter_for(model), draft="corrected", nodes=4).generate(
+        [0, 1, 2]
+    )
+
+
+def test_defaults():
+    model = llamagen()
+    drafter, table = drafter_for(model), lk.proximity_table(model.codebook(), 2)
+    lantern, bounded = lk.Lantern(table, 0.1), lk.BoundedTV(table, 0.1)
+    for expected, network, options in [
+        ("recall", None, {}), ("recall", drafter, {}), ("jacobi", None, {"rule": bounded}),
+        ("corrected", drafter, {"rule": bounded}), ("dynamic", drafter, {"rule": lantern}),
+        ("jacobi", None, {"window": 4}), ("static", drafter, {"tree": [[0]]}),
+    ]:  # fmt: skip
+        assert ld.Decoder(model, network, **options).draft == expected
+    with pytest.warns(UserWarning, match="bounded"):
+        ld.Decoder(model, rule=lantern)

@@ -82,7 +82,7 @@ class HeadNorm(nn.Module):
 
 
 class Attention:
-    """One pass's attention over inputs like `x` [R,M,...]. What its layers share is made once, here."""
+    """One pass over inputs like `x` [R,M,...]. What its layers share is made once, here."""
 
     def __init__(self, context: Context, rotary: Rotary, x: Tensor) -> None:
         self.context, self.width, tree = context, 2 * rotary.rates.shape[0], context.tree

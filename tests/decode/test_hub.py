@@ -29,7 +29,14 @@ def server(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["converted", "converted/model.safetensors", "models/hf", "models/hf/model.safetensors"]
+    "name",
+    [
+        "converted",
+        "converted/model.safetensors",
+        "models/hf/config.json",
+        "models/hf",
+        "models/hf/model.safetensors",
+    ],
 )
 def test_the_config_comes_with_the_weights(name, server, monkeypatch):
     assert ld.load_model(f"someone/{name}").grid == 4

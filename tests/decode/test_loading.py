@@ -40,11 +40,12 @@ def test_every_wrapper(wrapper, folder):
 
 def test_shards(folder):
     state = torch.load(folder / "gpt.pt")["model"]
-    shard = {key: f"part{i % 2}.safetensors" for i, key in enumerate(state)}
+    shard = {key: f"model-{i % 2}-of-2.safetensors" for i, key in enumerate(state)}
     for name in set(shard.values()):
         save_file({key: state[key] for key in state if shard[key] == name}, folder / name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard}))
-    same(ld.load_model(folder, vq=folder / "vq.pt", **SIZES), llamagen())
+    for name in ("", "model-1-of-2.safetensors", "model.safetensors.index.json"):
+        same(ld.load_model(folder / name, vq=folder / "vq.pt", **SIZES), llamagen())
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Any
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 FOLDER_FILES = ("model.safetensors", "pytorch_model.bin")  # the weights that config.json describes
 _SMALL = ("*.json", "*.model", "*.txt", "*.jinja")  # configs and tokenizers
+_PART = re.compile(r"config\.json|.+\.index\.json|.+-\d+-of-\d+\.\w+")  # means its whole folder
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
 
 
@@ -54,11 +55,12 @@ def _parse(name: str | Path) -> Path | tuple[str, str]:
     """A local path, or else a repository and the path within it."""
     path = Path(name).expanduser()
     if path.exists():
-        return _snapshot(path)
+        return path.parent if _PART.fullmatch(path.name) else _snapshot(path)
     match = _HUB_NAME.fullmatch(str(name).rstrip("/"))
     if not match or match[1].endswith(SUFFIXES) or Path(path.parts[0]).exists():
         raise FileNotFoundError(f"{name} does not exist")
-    return match[1], match[2] or ""
+    folder, _, file = (match[2] or "").rpartition("/")
+    return match[1], folder if _PART.fullmatch(file) else match[2] or ""
 
 
 def _fetch(name: str | Path, repository: str, folder: str, *patterns: str) -> Path:

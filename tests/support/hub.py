@@ -7,8 +7,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 COMMIT = "0" * 40
 _URL = re.compile(r"(?:/api/models)?/([^/]+/[^/?]+)(?:/(resolve|tree|revision)/[^/?]+/?([^?]*))?")
@@ -67,7 +66,7 @@ def serve(root, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(root / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -95,7 +95,8 @@ def _read_settings(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    weights, settings = {}, {}
+    weights: dict[str, Tensor] = {}
+    settings: dict[str, Any] = {}
     for file in weight_files(path):
         state = read_file(file)
         if not isinstance(state, Mapping):

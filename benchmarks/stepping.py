@@ -1,0 +1,63 @@
+"""Models of the published shapes, and a decoder's step on its own."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import lantern_decode as ld
+import lantern_kernels as lk
+from lantern_decode import drafters
+from lantern_decode.engine.batch import Batch
+from lantern_decode.engine.guidance import Guidance
+from lantern_decode.engine.request import complete
+from lantern_decode.engine.runner import Runner
+from lantern_decode.engine.step import prefill, step
+from lantern_decode.models.base import Prompt, Shape
+from lantern_decode.models.eagle import Eagle
+from lantern_decode.models.llamagen import LlamaGen
+
+SHAPES = {"B": Shape(12, 12, 12, 64, 768, 2048), "XL": Shape(36, 20, 20, 64, 1280, 3584)}
+CODES = 16384
+
+# Each way of drafting: its draft, whether it has a drafter, and its nodes ("auto" is the usual).
+DRAFTS = {
+    "plain": ("none", False, "auto"),
+    "jacobi": ("jacobi", False, "auto"),
+    "static": ("static", True, "auto"),
+    "dynamic": ("dynamic", True, "auto"),
+    "recall": ("recall", False, 32),
+    "recall with a drafter": ("recall", True, 32),
+    "corrected": ("corrected", True, 32),
+}
+assert {draft for draft, _, _ in DRAFTS.values()} == set(drafters.NAMES)
+
+
+def llamagen(size: str, device: torch.device, dtype: torch.dtype) -> tuple[LlamaGen, Eagle, Tensor]:
+    """A text-conditional model and its drafter, with random weights, and a caption."""
+    torch.manual_seed(0)
+    with device:
+        model, network = LlamaGen(SHAPES[size], CODES, 16), Eagle(SHAPES[size], CODES)
+        return model.to(dtype), network.to(dtype), torch.randn(120, 2048)
+
+
+def decoder_for(name: str, model: LlamaGen, network: Eagle) -> ld.Decoder:
+    """The dynamic tree runs under `Lantern`, as published, and the others under the exact rule."""
+    draft, has_network, nodes = DRAFTS[name]
+    rule: lk.Rule = lk.Exact()
+    if draft == "dynamic":
+        with model.device:
+            table = (torch.arange(CODES)[:, None] + torch.arange(1, 1001)) % CODES
+        rule = lk.Lantern(table.int(), 0.4)
+    return ld.Decoder(model, network if has_network else None, draft=draft, nodes=nodes, rule=rule)
+
+
+@torch.no_grad()
+def one_image(decoder: ld.Decoder, prompt: Prompt) -> tuple[Batch, Callable[[], None]]:
+    """A batch of one guided image whose prompt has been read, and its step, outside any graph."""
+    model, guidance, (method,) = decoder._model, Guidance(2), decoder._methods.values()
+    request = complete(ld.Request(prompt, seed=0), decoder._sampling)
+    first, prompt_slots = prefill(model, guidance, [request], method)
+    batch = Runner(model, decoder._methods, guidance, 1, prompt_slots).batch
+    batch.take(0, first, 0)
+    return batch, lambda: step(batch, method)

@@ -1,0 +1,52 @@
+"""A quick check before real work, so that a kernel that is wrong on some card is not used."""
+
+import os
+from collections.abc import Collection
+
+import torch
+
+from .. import backends
+from . import CASES
+from .case import SMALL, Case, Sizes
+from .compare import check_eagerly, describe, example
+
+
+def _skipped() -> list[str]:
+    names = os.environ.get("LANTERN_SKIP", "").replace(",", " ").split()
+    if not set(names) <= set(backends.FUSED):
+        raise ValueError(f"LANTERN_SKIP may list {', '.join(backends.FUSED)}, not {names}")
+    return names
+
+
+def _check(case: Case, sizes: Sizes, device: torch.device) -> None:
+    while (backend := backends.choose(case.operation, "auto", device)) != "reference":
+        try:
+            check_eagerly(case, sizes, backend, device)
+            return
+        except Exception as error:
+            reason = f"its {case.operation} failed a check on this device ({describe(error)})"
+        try:
+            torch.ones(1, device=device).item()
+        except RuntimeError:
+            # After an illegal access, CUDA refuses all work for the rest of the process.
+            skip = ",".join([*_skipped(), backend])
+            raise OSError(
+                f"the {backend} back end left {device} unusable: {reason}. Run again with "
+                f"LANTERN_SKIP={skip}, and please report the output of `lantern check`"
+            ) from None
+        backends.ban(backend, device, f"{reason}; please report the output of `lantern check`")
+
+
+def guard(device: torch.device, dtype: torch.dtype, unused: Collection[str] = ()) -> None:
+    """Bans each back end that `auto` would choose and that fails. `auto` warns as it falls back.
+
+    `unused` names operations that need no check.
+    """
+    device = torch.empty(0, device=device).device  # with its index, as tensors give it
+    for backend in _skipped():
+        backends.ban(backend, device, "LANTERN_SKIP names it")
+    for case in CASES:
+        if case.at_start and case.operation not in unused:
+            for batch in (SMALL.batch, *case.more_batches):
+                _check(case, SMALL._replace(batch=batch, dtype=dtype), device)
+    example.cache_clear()

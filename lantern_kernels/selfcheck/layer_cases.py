@@ -1,0 +1,61 @@
+"""A case for each of a model's layer operations."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops import layers
+from ..ops.rotation import HeadNorms, Rotary, Rotation
+from .case import Case, Sizes
+
+
+def linear(backend: str, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
+    return layers.linear(x, weight, bias, backend)
+
+
+def _product(s: Sizes) -> tuple[Tensor, ...]:
+    width = s.heads * s.head_width + 5
+    return s.normal(2 * s.batch + 1, width), s.normal(3 * width, width), s.normal(3 * width)
+
+
+def add_norm(backend: str, x: Tensor, change: Tensor, weight: Tensor) -> Any:
+    return layers.add_norm(x, change, weight, 1e-5, backend)
+
+
+def _states(s: Sizes) -> tuple[Tensor, ...]:
+    width = s.heads * s.head_width + 5
+    return *s.normal(2, s.batch, s.nodes, width), s.normal(width)
+
+
+def swiglu(backend: str, x: Tensor) -> Any:
+    return layers.swiglu(x, backend)
+
+
+def rotate_and_store(backend: str, *inputs: Tensor) -> Any:
+    """Layer 0 turns as transformers' models do, after Chameleon's norms, and 1 as LlamaGen does."""
+    qkv, cache, root, depth, rates, gain = inputs
+    kv_heads = cache.shape[3]
+    norms = HeadNorms(gain, -gain, gain[:kv_heads], gain[kv_heads:])
+    flat, square = (Rotation(Rotary(rates, grid=n), -root // 2, root, depth) for n in (0, 16))
+    queries = flat.rotate_and_store(qkv, cache, 0, norms, backend)
+    return queries, square.rotate_and_store(qkv, cache, 1, None, backend), cache
+
+
+def _projections(s: Sizes) -> tuple[Tensor, ...]:
+    return (
+        s.normal(s.batch, s.nodes, 2 * s.heads * s.head_width),
+        s.normal(2, 2, s.batch, s.heads // 2, s.slots, s.head_width),
+        s.lengths(),
+        torch.randint(6, (s.batch, s.nodes)),
+        torch.rand(s.head_width // 2) / 4,
+        torch.rand(s.heads, s.head_width).to(s.dtype),
+    )
+
+
+CASES = [
+    Case("linear", linear, _product),
+    Case("add_norm", add_norm, _states),
+    Case("swiglu", swiglu, lambda s: (s.normal(s.batch, s.nodes, 6 * s.heads * s.head_width + 6),)),
+    Case("rotate_and_store", rotate_and_store, _projections, in_place=True),
+]

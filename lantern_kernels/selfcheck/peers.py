@@ -1,0 +1,45 @@
+"""What PyTorch itself offers in place of an operation. Each takes a case's inputs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .case import static_tree
+
+
+class Peer(NamedTuple):
+    case: str
+    name: str
+    prepare: Callable[..., Callable[[], object]]  # does, off the clock, what one step does once
+
+
+def visible(q: Tensor, k: Tensor, prefix: Tensor) -> Tensor:
+    """bool [B,N,S]: the slots that each node of the attention case sees."""
+    tree, slots = static_tree(q.shape[2]).mask, k.shape[2]
+    masks = [F.pad(F.pad(tree, (n, 0), value=True), (0, slots - n - len(tree))) for n in prefix.tolist()]
+    return torch.stack(masks).to(q.device)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, prefix: Tensor) -> Callable[[], object]:
+    used = int(prefix.max()) + q.shape[2]
+    bias = torch.where(visible(q, k, prefix)[:, None, :, :used], 0.0, -torch.inf).to(q.dtype)
+    return lambda: F.scaled_dot_product_attention(q, k[:, :, :used], v[:, :, :used], bias)
+
+
+def _cdist(codes: Tensor) -> Callable[[], object]:
+    return lambda: torch.cdist(codes, codes).topk(min(1000, len(codes) // 2) + 1, largest=False)
+
+
+def _multinomial(probs: Tensor, uniforms: Tensor) -> Callable[[], object]:
+    # multinomial's own method, without the checks that keep it out of a graph
+    return lambda: (probs / torch.empty_like(probs).exponential_()).topk(uniforms.shape[-1])
+
+
+PEERS = [
+    Peer("tree_attention", "masked SDPA", _sdpa),
+    Peer("proximity_table", "cdist and topk", _cdist),
+    Peer("sample", "noise and topk", _multinomial),
+]

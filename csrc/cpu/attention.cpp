@@ -82,7 +82,7 @@ struct Task {
 
   bool fits() const {
     return root >= 0 && root <= keys.slots.count() - a.nodes &&
-           keys.slots.mapped(std::min(start, root), root + a.nodes);
+           keys.slots.mapped(start, root + a.nodes);
   }
 };
 
@@ -110,16 +110,23 @@ class Attender {
 
   void run(const Task& task) {
     float row[kMaxWidth];
+    const auto spoil = [&](int r) {
+      std::fill_n(row, width_, kNaN), task.out(r).write(row, width_);
+    };
     if (!task.fits()) {
-      std::fill_n(row, width_, kNaN);
-      for (int r = 0; r < task.rows; ++r) task.out(r).write(row, width_);
+      for (int r = 0; r < task.rows; ++r) spoil(r);
       return;
     }
     const bool contiguous = task.a.k.stride(3) == 1 && task.a.v.stride(3) == 1;
     task.rows <= kFewRows && contiguous && width_ >= kLanes ? attend_few(task) : attend_many(task);
     // A node before `start` sees itself alone, and no other node may touch its slot.
     for (int r = 0; r < task.rows && task.end(r) <= task.start; ++r) {
-      task.out(r).write(task.values.stage(task.end(r) - 1, 1, row, 0).data, width_);
+      const int64_t slot = task.end(r) - 1;
+      if (task.values.slots.mapped(slot, slot + 1)) {
+        task.out(r).write(task.values.stage(slot, 1, row, 0).data, width_);
+      } else {
+        spoil(r);
+      }
     }
   }
 

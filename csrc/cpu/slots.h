@@ -18,9 +18,9 @@ class Slots {
 
   int64_t count() const { return pages_ ? pages_.size(0) * page_size_ : page_size_; }
 
-  // Whether slots `begin` to `end` - 1, which are below `count()`, have pages that exist.
+  // Whether slots `begin` to `end` - 1, all below `count()`, have pages that exist.
   bool mapped(int64_t begin, int64_t end) const {
-    if (!pages_) return true;
+    if (!pages_ || begin >= end) return true;
     for (int64_t i = begin / page_size_; i * page_size_ < end; ++i)
       if (pages_.integer(i) < 0 || pages_.integer(i) >= page_count_) return false;
     return true;

@@ -1,6 +1,6 @@
 """Checks and times every back end on the machine at hand. Private: see docs/install.md."""
 
-from . import decoder_cases, layer_cases, public_cases
+from . import layer_cases, public_cases, recall_cases
 from .case import Case
 
-CASES: list[Case] = public_cases.CASES + layer_cases.CASES + decoder_cases.CASES
+CASES: list[Case] = public_cases.CASES + layer_cases.CASES + recall_cases.CASES

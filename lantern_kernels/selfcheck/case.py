@@ -41,7 +41,9 @@ TINY = Sizes(2, 5, 12, 6, 9, 2, 8, 48, torch.float32)
 SMALL = Sizes(2, 59, 2500, 100, 300, 2, 64, 208, torch.bfloat16)
 REAL = Sizes(2, 59, 16384, 1000, 16384, 20, 64, 1200, torch.bfloat16)  # LlamaGen-XL's
 
-SHORT_TREE, LONG_TREE = (Tree([(n - 1) // 3 for n in range(size)], backend="reference") for size in (5, 59))
+SHORT_TREE, LONG_TREE = (
+    Tree([(n - 1) // 3 for n in range(size)], backend="reference") for size in (5, 59)
+)
 
 
 def static_tree(nodes: int) -> Tree:

@@ -20,6 +20,7 @@ def _skipped() -> list[str]:
 
 def _check(case: Case, sizes: Sizes, device: torch.device) -> None:
     while (backend := backends.choose(case.operation, "auto", device)) != "reference":
+        example(case, sizes, 0)  # an error here is no fault of the back end's
         try:
             check_eagerly(case, sizes, backend, device)
             return

@@ -19,7 +19,9 @@ class Peer(NamedTuple):
 def visible(q: Tensor, k: Tensor, prefix: Tensor) -> Tensor:
     """bool [B,N,S]: the slots that each node of the attention case sees."""
     tree, slots = static_tree(q.shape[2]).mask, k.shape[2]
-    masks = [F.pad(F.pad(tree, (n, 0), value=True), (0, slots - n - len(tree))) for n in prefix.tolist()]
+    masks = [
+        F.pad(F.pad(tree, (n, 0), value=True), (0, slots - n - len(tree))) for n in prefix.tolist()
+    ]
     return torch.stack(masks).to(q.device)
 
 

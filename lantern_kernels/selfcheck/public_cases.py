@@ -7,6 +7,7 @@ from torch import Tensor
 
 import lantern_kernels as lk
 
+from ..ops import noisy
 from .case import Case, Sizes, dynamic_tree, static_tree
 
 
@@ -133,12 +134,12 @@ def uniforms(backend: str, seeds: Tensor, counter: Tensor) -> Any:
 
 def noisy_top_k(backend: str, *inputs: Tensor) -> Any:
     logits, uncond, positions, seeds, _ = inputs
-    return lk.noisy_top_k(logits, seeds, positions, 4, backend=backend, **guidance(uncond))
+    return noisy.noisy_top_k(logits, seeds, positions, 4, backend=backend, **guidance(uncond))
 
 
 def verify_with_noise(backend: str, *inputs: Tensor) -> Any:
     logits, uncond, tokens, seeds, position = inputs
-    out = lk.verify_with_noise(
+    out = noisy.verify_with_noise(
         logits, tokens, static_tree(tokens.shape[1]), seeds=seeds, position=position, keep=8,
         backend=backend, **guidance(uncond),
     )  # fmt: skip

@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def find_device(name: str | None) -> torch.device:
     try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        return torch.empty(
+            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"cannot use device {name}: {str(error).splitlines()[0]}") from None
 
@@ -44,7 +46,9 @@ def versions() -> str:
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
-        return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor}, CUDA {torch.version.cuda})"
+        return (
+            f"{torch.cuda.get_device_name(device)} (sm_{major}{minor}, CUDA {torch.version.cuda})"
+        )
     if device.type != "cpu":
         return str(device)
     info = Path("/proc/cpuinfo")
@@ -83,11 +87,15 @@ def operation_jobs(device: torch.device, more_peers: Sequence[Peer] = ()) -> lis
     found = []
     real = REAL if device.type == "cuda" else REAL._replace(codes=4096)
     for case in CASES:
-        usable = [name for name in backends.serving(case.operation) if not backends.why_not(name, device)]
+        usable = [
+            name for name in backends.serving(case.operation) if not backends.why_not(name, device)
+        ]
         peers = [peer for peer in (*PEERS, *more_peers) if peer.case == case.name]
         for batch in (real.batch, *case.more_batches):
             subject = case.name if batch == real.batch else f"{case.name}, B = {batch}"
-            run = functools.partial(_run_named, case.name, real._replace(batch=batch), device=device)
+            run = functools.partial(
+                _run_named, case.name, real._replace(batch=batch), device=device
+            )
             found += [Job(subject, x, functools.partial(run, x)) for x in ("reference", *usable)]
             found += [Job(subject, x.name, functools.partial(run, x), ours=False) for x in peers]
     return found
@@ -112,7 +120,9 @@ def print_report(device: torch.device, planned: Sequence[Job], only: str | None)
     for name in backends.FUSED:
         reason = backends.why_not(name, device)
         print(f"{name} back end: {f'unusable: {reason}' if reason else 'usable'}")
-    print("\n" + _line("case", "method", "result", "eager us", "graph us", "speed-up", ""), flush=True)
+    print(
+        "\n" + _line("case", "method", "result", "eager us", "graph us", "speed-up", ""), flush=True
+    )
 
     failures, firsts = [], dict[str, float | None]()
     for job, outcome in jobs.run(chosen):

@@ -9,8 +9,10 @@ import mmap
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from support import calls
+from support.calls import spoil
 from support.cases import random_case, results
 
 
@@ -24,24 +26,17 @@ def fenced(x, at_end):
     return memory[start : start + x.nbytes].view(x.dtype).view(x.shape).copy_(x)
 
 
-def spoil(x, seed):
-    """Random bits in some entries. For odd seeds floats stay finite, so that the row is used."""
-    noise = torch.randint(256, (x.nbytes,), dtype=torch.uint8).view(x.dtype).view(x.shape)
-    if seed % 2 and x.is_floating_point():
-        noise = noise.nan_to_num(0, 0, 0).abs()
-    elif seed % 2:
-        noise = x + torch.randint_like(x, -9, 10)  # just out of range is likelier to slip through
-    return torch.where(torch.rand(x.shape) < [1, 0.3, 0.02][seed % 3], noise, x)
-
-
 FIELDS = ["logits", "uncond_logits", "draft_probs", "tokens", "parents", "uniforms", "neighbors"]
 
 
 @pytest.mark.parametrize("victim", FIELDS)
 def test_verify(victim, backend, device):
     for seed in range(3 if backend == "triton" and device.type == "cpu" else 24):
-        width = 21_001 if seed % 8 == 7 else 700 + seed % 4
-        case = random_case(seed, nodes=5, vocabulary=width, k=1)
+        # Triton compiles anew for each mix of dtypes, settings and sizes, so it gets three mixes.
+        mix = (0, 1, 7)[seed % 7 % 3] if backend == "triton" else seed
+        width = 21_001 if mix % 8 == 7 and seed > 2 else 700 + mix % 4
+        case = random_case(mix, nodes=5, vocabulary=width, k=1)
+        torch.manual_seed(seed)
         case.rule, case.value, case.neighbors = "lantern", 0.3, torch.randint(width, (width, 9))
         case.uncond_logits, case.draft_probs = case.logits.flip(0), torch.rand(case.logits.shape)
         setattr(case, victim, spoil(getattr(case, victim), seed))
@@ -55,8 +50,10 @@ def test_verify(victim, backend, device):
 
 @pytest.mark.parametrize(("call", "backend"), calls.PAIRS, indirect=["backend"])
 def test_every_operation(call, backend, device):
-    expected = call("reference", *calls.inputs(call, 0))
+    expected = tree_leaves(call("reference", *calls.inputs(call, 0)))
     for seed in range(4):
         inputs = [fenced(spoil(x, seed), seed < 2).to(device) for x in calls.inputs(call, seed)]
-        found = call(backend, *inputs)
+        found = tree_leaves(
+            calls.CASES[call].call(backend, *inputs)
+        )  # in place, between the fences
         assert [x.shape for x in found] == [x.shape for x in expected]

@@ -1,47 +1,9 @@
-"""The layer operations, for the tests that run every operation and that compile every kernel."""
+"""The layer operations, for the test that compiles every kernel."""
 
 import torch
 
 from lantern_kernels.ops import layers
 from lantern_kernels.ops.rotation import HeadNorms, Rotary, Rotation
-
-
-def linear(backend, x, weight, bias):
-    return layers.linear(x, weight, bias, backend)
-
-
-def add_norm(backend, x, change, weight):
-    return layers.add_norm(x, change, weight, 1e-5, backend)
-
-
-def swiglu(backend, x):
-    return layers.swiglu(x, backend)
-
-
-def rotate_and_store(backend, qkv, cache, root, depth, rates, gain):
-    cache, norms = cache.clone(), HeadNorms(gain, -gain, gain[:1], gain[1:])
-    queries = [
-        Rotation(Rotary(rates, grid=grid), -root // 2, root, depth).rotate_and_store(
-            qkv, cache, layer, norms, backend
-        )
-        for layer, grid in enumerate((0, 3))
-    ]
-    return *queries, cache
-
-
-INPUTS = {
-    linear: lambda: (torch.randn(5, 37), torch.randn(35, 37), torch.randn(35)),
-    add_norm: lambda: (*torch.randn(2, 3, 37), torch.randn(37)),
-    swiglu: lambda: (torch.randn(3, 38),),
-    rotate_and_store: lambda: (
-        torch.randn(2, 3, 48),
-        torch.randn(2, 2, 2, 1, 9, 12),
-        torch.randint(-2, 9, (2,)),
-        torch.randint(3, (2, 4)),
-        torch.rand(6),
-        torch.randn(2, 12),
-    ),
-}
 
 
 def compile_calls(empty):

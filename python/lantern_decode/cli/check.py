@@ -29,7 +29,7 @@ _SLACK = 0.5  # in a guided logit: well above bf16's rounding, and well below a 
 
 
 def before_generating(model: ImageModel, pools: bool) -> None:
-    """On a GPU, stops using any back end that fails a small case. `pools`: the rule needs a table."""
+    """On a GPU, bans each back end that fails a small case. `pools`: the rule needs a table."""
     if model.device.type == "cuda":
         guard(model.device, model.dtype, unused=() if pools else ["proximity_table"])
 
@@ -62,7 +62,9 @@ def _decode(draft: str, device: torch.device) -> Outcome:
 
 def _sglang(logits: Tensor, uncond: Tensor, tokens: Tensor, uniforms: Tensor) -> peers.Call:
     parents, settings = static_tree(tokens.shape[1]).parents.tolist(), public_cases.guidance(uncond)
-    return peers.sglang_verify(logits, tokens=tokens, parents=parents, uniforms=uniforms, **settings)
+    return peers.sglang_verify(
+        logits, tokens=tokens, parents=parents, uniforms=uniforms, **settings
+    )
 
 
 def _assisted_step(who: str, device: torch.device) -> Outcome:

@@ -16,6 +16,7 @@ from ..tree import Tree
 class Sizes(NamedTuple):
     batch: int
     nodes: int  # those of SHORT_TREE or of LONG_TREE
+    rows: int  # of a request, where they are no tree
     vocabulary: int
     neighbors: int
     codes: int  # in a proximity table
@@ -27,6 +28,11 @@ class Sizes(NamedTuple):
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape).to(self.dtype)
 
+    def probabilities(self) -> Tensor:
+        """[B,rows,V], whose sums are exact."""
+        p = (4 * torch.randn(self.batch, self.rows, self.vocabulary)).softmax(-1)
+        return (4096 * p).floor() / 4096
+
     def parents(self) -> Tensor:
         """[B,N]: trees with two or three children a node."""
         fans = torch.randint(2, 4, (self.batch, 1))
@@ -37,9 +43,9 @@ class Sizes(NamedTuple):
         return self.slots - self.nodes - torch.randint(self.slots // 4, (self.batch,))
 
 
-TINY = Sizes(2, 5, 12, 6, 9, 2, 8, 48, torch.float32)
-SMALL = Sizes(2, 59, 2500, 100, 300, 2, 64, 208, torch.bfloat16)
-REAL = Sizes(2, 59, 16384, 1000, 16384, 20, 64, 1200, torch.bfloat16)  # LlamaGen-XL's
+TINY = Sizes(2, 5, 2, 12, 6, 9, 2, 8, 48, torch.float32)
+SMALL = Sizes(2, 59, 10, 2500, 100, 300, 2, 64, 208, torch.bfloat16)
+REAL = Sizes(2, 59, 10, 16384, 1000, 16384, 20, 64, 1200, torch.bfloat16)  # LlamaGen-XL's
 
 SHORT_TREE, LONG_TREE = (
     Tree([(n - 1) // 3 for n in range(size)], backend="reference") for size in (5, 59)

@@ -105,19 +105,13 @@ def distribution(backend: str, logits: Tensor, uncond: Tensor) -> Any:
     return lk.distribution(logits, backend=backend, **guidance(uncond))
 
 
-def _counts(s: Sizes) -> Tensor:
-    """[B,N,V]: probabilities whose sums are exact."""
-    counts = (3 * torch.randn(s.batch, s.nodes, s.vocabulary)).softmax(-1) * 4096
-    return counts.floor() / 4096
-
-
 def aggregate(backend: str, probs: Tensor, tokens: Tensor, table: Tensor, delta: Tensor) -> Any:
     return lk.aggregate(probs, tokens, lk.Lantern(table, delta), backend=backend)
 
 
 def _candidates(s: Sizes) -> tuple[Tensor, ...]:
-    tokens = torch.randint(s.vocabulary, (s.batch, s.nodes, 3))
-    return _counts(s), tokens, _ring(s), torch.rand(s.batch) / 2
+    tokens = torch.randint(s.vocabulary, (s.batch, s.rows, 3))
+    return s.probabilities(), tokens, _ring(s), torch.rand(s.batch) / 2
 
 
 def sample(backend: str, probs: Tensor, uniforms: Tensor) -> Any:
@@ -125,7 +119,7 @@ def sample(backend: str, probs: Tensor, uniforms: Tensor) -> Any:
 
 
 def _draws(s: Sizes) -> tuple[Tensor, Tensor]:
-    return _counts(s), torch.randint(1024, (s.batch, s.nodes, 3)) / 1024
+    return s.probabilities(), torch.randint(1024, (s.batch, s.rows, 3)) / 1024
 
 
 def uniforms(backend: str, seeds: Tensor, counter: Tensor) -> Any:
@@ -133,8 +127,13 @@ def uniforms(backend: str, seeds: Tensor, counter: Tensor) -> Any:
 
 
 def noisy_top_k(backend: str, *inputs: Tensor) -> Any:
-    logits, uncond, positions, seeds, _ = inputs
+    logits, uncond, seeds, positions = inputs
     return noisy.noisy_top_k(logits, seeds, positions, 4, backend=backend, **guidance(uncond))
+
+
+def _noisy_rows(s: Sizes) -> tuple[Tensor, ...]:
+    positions = torch.randint(s.slots, (s.batch, s.rows))
+    return *_logits(s._replace(nodes=s.rows)), s.lengths(), positions
 
 
 def verify_with_noise(backend: str, *inputs: Tensor) -> Any:
@@ -208,11 +207,11 @@ CASES = [
     Case("verify", verify_static, _sampled_requests),
     Case("verify", verify_each_its_own, _mixed_requests),
     Case("verify", verify_greedy_chain, _greedy_chain, at_start=False),
-    Case("distribution", distribution, _logits),
+    Case("distribution", distribution, lambda s: _logits(s._replace(nodes=s.rows))),
     Case("aggregate", aggregate, _candidates, at_start=False),
     Case("sample", sample, _draws),
     Case("uniforms", uniforms, lambda s: (s.lengths(), s.lengths())),
-    Case("noisy_top_k", noisy_top_k, _noisy_requests),
+    Case("noisy_top_k", noisy_top_k, _noisy_rows),
     Case("verify_with_noise", verify_with_noise, _noisy_requests, more_batches=(8,)),
     Case("proximity_table", proximity_table, _codebook),
     Case("tree_attention", tree_attention, _heads),

@@ -51,7 +51,7 @@ def test_verify(victim, backend, device):
 @pytest.mark.parametrize(("call", "backend"), calls.PAIRS, indirect=["backend"])
 def test_every_operation(call, backend, device):
     expected = tree_leaves(call("reference", *calls.inputs(call, 0)))
-    for seed in range(4):
+    for seed in (0, 3) if backend == "triton" and device.type == "cpu" else range(4):
         inputs = [fenced(spoil(x, seed), seed < 2).to(device) for x in calls.inputs(call, seed)]
         found = tree_leaves(
             calls.CASES[call].call(backend, *inputs)

@@ -22,7 +22,7 @@ ALLOWED = set(
     scalar_tensor scatter scatter_ select slice sort split sub sum t topk transpose unbind unsqueeze
     view where zeros zeros_like _scaled_dot_product_flash_attention_for_cpu
     exp full_like log ones_like sqrt addmm cos index_put_ mean native_layer_norm pow rsqrt silu sin
-    split_with_sizes stack
+    remainder split_with_sizes stack
     """.split()  # noqa: SIM905
 )
 DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool}

@@ -26,7 +26,7 @@ COMPILER = ["g++", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=
 COMPILER += ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 COMPILER += os.environ.get("LANTERN_SANITIZE_FLAGS", "-O0 -DLANTERN_LANES=16").split()
 # Nothing here is a multiple of a vector, and rows are long enough for top-k to guess its floor.
-ODD = Sizes(2, 59, 2101, 37, 77, 2, 22, 112, torch.bfloat16)
+ODD = Sizes(2, 59, 5, 2101, 37, 77, 2, 22, 112, torch.bfloat16)
 
 
 def build():

@@ -1,6 +1,5 @@
 """Checks and times every back end on the machine at hand. Private: see docs/install.md."""
 
-from . import layer_cases, public_cases, recall_cases
-from .case import Case
+from . import decoder_cases, layer_cases, public_cases, recall_cases
 
-CASES: list[Case] = public_cases.CASES + layer_cases.CASES + recall_cases.CASES
+CASES = [*public_cases.CASES, *layer_cases.CASES, *decoder_cases.CASES, *recall_cases.CASES]

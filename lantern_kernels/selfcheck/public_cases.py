@@ -186,7 +186,7 @@ def compact_cache(backend: str, cache: Tensor, nodes: Tensor, prefix: Tensor) ->
 
 
 def compact_pages(backend: str, pool: Tensor, table: Tensor, nodes: Tensor, prefix: Tensor) -> Any:
-    lk.compact_cache(pool, nodes, prefix, page_table=table, layout="NHD", backend=backend)
+    lk.compact_cache(pool, nodes, prefix, page_table=table, backend=backend)
     return pool
 
 
@@ -197,6 +197,11 @@ def _path(s: Sizes) -> tuple[Tensor, Tensor]:
 
 def _layers(s: Sizes) -> tuple[Tensor, ...]:
     return s.normal(2, 2, s.batch, s.heads, s.slots, s.head_width), *_path(s)
+
+
+def _paged_layers(s: Sizes) -> tuple[Tensor, ...]:
+    pool, table = _pages(s)
+    return pool.transpose(2, 3).contiguous(), table, *_path(s)
 
 
 # Other cases build trees, so that operation comes first.
@@ -217,5 +222,5 @@ CASES = [
     Case("tree_attention", tree_attention, _heads),
     Case("tree_attention", paged_attention, _last_node, at_start=False),
     Case("compact_cache", compact_cache, _layers, in_place=True),
-    Case("compact_cache", compact_pages, lambda s: (*_pages(s), *_path(s)), True, at_start=False),
+    Case("compact_cache", compact_pages, _paged_layers, in_place=True, at_start=False),
 ]

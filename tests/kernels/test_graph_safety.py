@@ -22,7 +22,7 @@ ALLOWED = set(
     scalar_tensor scatter scatter_ select slice sort split sub sum t topk transpose unbind unsqueeze
     view where zeros zeros_like _scaled_dot_product_flash_attention_for_cpu
     exp full_like log ones_like sqrt addmm cos index_put_ mean native_layer_norm pow rsqrt silu sin
-    remainder split_with_sizes stack
+    copy_ remainder split_with_sizes stack
     """.split()  # noqa: SIM905
 )
 DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool}
@@ -88,7 +88,8 @@ def test_a_cpu_evaluates_only_the_rows_that_it_reaches(temperature, monkeypatch)
     )
     logits = torch.eye(60)[None, [1] * 60] * 100
     tokens, parents = torch.arange(60)[None], torch.tensor([-1] + [0] * 9 + [2] * 50)
-    assert lk.verify(logits, tokens, parents, temperature=temperature).tolist() == [[1, 1]]
+    verdict = lk.verify(logits, tokens, parents, temperature=temperature, backend="reference")
+    assert verdict.tolist() == [[1, 1]]
     assert rows == [1, 1]
 
 

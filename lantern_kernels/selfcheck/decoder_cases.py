@@ -1,0 +1,78 @@
+"""A case for each operation that a decoder's engine and drafters use."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import Progress
+from ..ops import bookkeeping, coupling, drafting
+from ..verdict import Verdict
+from .case import Case, Sizes
+
+
+def _tokens(s: Sizes, *shape: int) -> Tensor:
+    return torch.randint(s.vocabulary, (s.batch, *shape))
+
+
+def _progress(s: Sizes) -> Progress:
+    counters = torch.zeros(3, s.batch, dtype=torch.int64)
+    images, count = (_tokens(s, s.slots) for _ in range(2)), s.lengths() + s.nodes - 1
+    return Progress(*images, count, _tokens(s, 1), count[:, None].repeat(1, 2), *counters)
+
+
+def place_nodes(backend: str, tokens: Tensor, depth: Tensor, *progress: Tensor) -> Any:
+    return bookkeeping.place_nodes(tokens, depth, Progress(*progress), 10, backend)
+
+
+def _placed(s: Sizes) -> tuple[Tensor, ...]:
+    return _tokens(s, s.nodes), torch.randint(6, (s.batch, s.nodes)), *_progress(s)
+
+
+def commit(backend: str, packed: Tensor, *progress: Tensor) -> Any:
+    batch = len(progress[0])
+    bookkeeping.commit(
+        Progress(*progress), Verdict(batch, (len(packed) // batch - 3) // 2, packed), backend
+    )
+    return progress
+
+
+def _verdict(s: Sizes) -> tuple[Tensor, ...]:
+    length = torch.randint(1, 6, (s.batch,))
+    fields = _tokens(s, 2 * s.nodes).flatten(), length, length // 2, length * 0
+    return torch.cat(fields), *_progress(s)
+
+
+def couple(backend: str, *inputs: Tensor) -> Any:
+    p, q, guess, uniforms, temperature, shift = inputs
+    return coupling.couple(p, q, guess, uniforms, temperature, shift, None, backend)
+
+
+def _guesses(s: Sizes) -> tuple[Tensor, ...]:
+    p, uniforms = s.probabilities(), torch.randint(1024, (s.batch, s.rows, 2)) / 1024
+    q, temperature = (p + s.probabilities()) / 2, (torch.randperm(s.batch) % 2).float()
+    return p, q, q.argmax(-1), uniforms, temperature, torch.randint(4, (s.batch,))
+
+
+def likeliest(backend: str, probs: Tensor, above: Tensor) -> Any:
+    return drafting.likeliest(probs, above, 4, backend)
+
+
+def gather_inputs(backend: str, *inputs: Tensor) -> Any:
+    table, ids, tokens, picks, states, parents = inputs
+    return drafting.gather_inputs(table, ids, tokens, picks, states, parents, backend)
+
+
+def _embeddings(s: Sizes) -> tuple[Tensor, ...]:
+    width, (picks, parents) = s.heads * s.head_width, torch.randint(s.nodes, (2, s.batch, 10))
+    table, states = s.normal(100, width), s.normal(2 * s.batch, s.nodes, width)
+    return table, torch.randint(100, (s.vocabulary,)), _tokens(s, s.nodes), picks, states, parents
+
+
+CASES = [
+    Case("place_nodes", place_nodes, _placed),
+    Case("commit", commit, _verdict, in_place=True),
+    Case("couple", couple, _guesses),
+    Case("likeliest", likeliest, lambda s: (s.probabilities(), -torch.rand(s.batch, s.rows))),
+    Case("gather_inputs", gather_inputs, _embeddings),
+]

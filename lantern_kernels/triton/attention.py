@@ -23,21 +23,22 @@ _MOST_SPLITS = 8
 
 @triton.jit
 def _gather(
-    cache: tensor, strides: tl.tuple, page: tensor, entry: tensor, columns: tensor, UNIT: constexpr
+    base: tensor, strides: tl.tuple, outer: tensor, inner: tensor, columns: tensor, UNIT: constexpr
 ) -> tensor:
-    """The addresses of one head's rows, each in a page of its own."""
-    rows = (page * strides[0] + entry * strides[2]) * UNIT
-    return cache + rows[:, None] + columns.to(tl.int64)[None, :] * strides[3]
+    """The addresses of the rows [outer, inner] of a tensor of three dimensions."""
+    rows = (outer * strides[0] + inner * strides[1]) * UNIT
+    return base + rows[:, None] + columns.to(tl.int64)[None, :] * strides[2]
 
 
 @triton.jit
 def _tile(
-    cache: tensor, strides: tl.tuple, request: tensor, slot: tensor, keys: tensor,
-    columns: tensor, UNIT: constexpr,
+    cache: tensor, strides: tl.tuple, request: tensor, slot: tensor, block: tensor,
+    keys: tensor, columns: tensor, UNIT: constexpr,
 ) -> tensor:  # fmt: skip
-    """The addresses of one head's rows from `slot` on. Offsets of 32 bits save registers."""
-    cache += (request * strides[0] + slot * strides[2]) * UNIT
-    return cache + ((keys * strides[2] * UNIT)[:, None] + (columns * strides[3])[None, :])
+    """The addresses of a `block` of rows from `slot` on. Offsets of 32 bits save registers."""
+    cache += (request * strides[0] + slot * strides[1]) * UNIT
+    cache += block * (tl.full((), keys.shape[0] * UNIT, tl.int64) * strides[1])
+    return cache + ((keys * strides[1] * UNIT)[:, None] + (columns * strides[2])[None, :])
 
 
 @triton.jit
@@ -48,63 +49,121 @@ def _word(words: tensor, index: tensor, count: tensor) -> tensor:
 
 
 @triton.jit
-def _related(words: tensor, lowest: tensor, count: tensor, KEYS: constexpr) -> tensor:
-    """bool [queries,KEYS] from each query's ancestor `words`, for the nodes from `lowest` on."""
-    keys = tl.arange(0, KEYS)[None, :]
-    bits = tl.zeros((words.shape[0], KEYS), tl.uint32)
-    low = _word(words, lowest >> 5, count)
-    for part in tl.static_range(KEYS // 32):
-        high = _word(words, (lowest >> 5) + part + 1, count)
-        window = ((high.to(tl.uint64) << 32) | low) >> (lowest & 31).to(tl.uint64)
-        bits, low = tl.where(keys // 32 == part, window.to(tl.uint32)[:, None], bits), high
-    return (bits & (1 << (keys % 32)).to(tl.uint32)) != 0
+def _related(words: tensor, lowest: tensor, count: tensor) -> tensor:
+    """bool [queries,32] from each query's ancestor `words`, for the nodes from `lowest` on."""
+    low, high = _word(words, lowest >> 5, count), _word(words, (lowest >> 5) + 1, count)
+    window = (((high.to(tl.uint64) << 32) | low) >> (lowest & 31).to(tl.uint64)).to(tl.int32)
+    return (window[:, None] & (1 << tl.arange(0, 32))[None, :]) != 0
 
 
 @triton.jit
-def _merge(partials: tensor, cells: tensor, rows: tensor, real: tensor, SPLITS: constexpr) -> tuple:
+def _absorb(
+    out: tensor, fade: tensor, weights: tensor, cells: tensor, filled: tensor, used: tensor
+) -> tensor:
+    values = tl.load(cells, filled[:, None] & used[None, :], other=0.0)
+    return tl.dot(weights.to(values.dtype), values, out * fade[:, None], input_precision="ieee")
+
+
+@triton.jit
+def _attend(
+    state: tl.tuple, tile: tensor, scale: tensor, caches: tl.tuple, tree: tl.tuple,
+    first: tensor, begin: tensor, end: tensor,
+    KEYS: constexpr, WIDTH: constexpr, UNIT: constexpr, PAGE: constexpr,
+) -> tuple:  # fmt: skip
+    """The running softmax, in base 2, over the slots from `first + begin` to `first + end` - 1.
+
+    With no `tree` they are whole blocks of the prefix. If `out` is narrower than `tile`, `more`
+    holds the other half of the columns.
+    """
+    peak, total, out, more, sound = state
+    k, k_strides, v, v_strides, table, request = caches
+    keys, columns, half = (
+        tl.arange(0, KEYS),
+        tl.arange(0, tile.shape[1]),
+        tl.arange(0, out.shape[1]),
+    )
+    lost = tl.zeros_like(keys)
+    for block in range(tl.cdiv(end - begin, KEYS)):
+        done, filled = begin + block * KEYS, tl.full((KEYS,), True, tl.int1)
+        if tree is not None:
+            filled = keys < end - done  # the slots after the tree may hold NaN
+        if PAGE:
+            page, entry, found = locate(table, first + done + keys, filled, PAGE)
+            lost, filled = lost | (filled & ~found).to(tl.int32), found
+            k_cells = _gather(k, k_strides, page, entry, columns, UNIT)
+            v_cells = _gather(v, v_strides, page, entry, half, UNIT)
+        else:
+            k_cells = _tile(k, k_strides, request, first + begin, block, keys, columns, UNIT)
+            v_cells = _tile(v, v_strides, request, first + begin, block, keys, half, UNIT)
+        key = tl.load(k_cells, filled[:, None] & (columns < WIDTH)[None, :], other=0.0)
+        scores = tl.dot(tile, tl.trans(key), input_precision="ieee") * (scale * LOG2_E)
+        if tree is not None:
+            words, before, nodes = tree
+            scores = tl.where(_related(words, done - before, tl.cdiv(nodes, 32)), scores, -INF)
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+        out = _absorb(out, fade, weights, v_cells, filled, half < WIDTH)
+        if out.shape[1] < tile.shape[1]:
+            v_cells += out.shape[1] * v_strides[2]
+            more = _absorb(more, fade, weights, v_cells, filled, half < WIDTH - out.shape[1])
+    if PAGE:
+        sound = sound & (tl.max(lost) == 0)
+    return peak, total, out, more, sound
+
+
+@triton.jit
+def _merge(
+    partials: tensor, left: tensor, ROWS: constexpr, COLUMNS: constexpr, SPLITS: constexpr
+) -> tuple:
     """Sums the splits in a fixed order, whichever finished last."""
-    size: constexpr = cells.shape[0] * cells.shape[1]
-    peak = tl.full(rows.shape, -1e30, tl.float32)
-    total, out = tl.zeros(rows.shape, tl.float32), tl.zeros(cells.shape, tl.float32)
-    for split in tl.static_range(SPLITS):
-        at = partials + split * (size + 2 * rows.shape[0])
-        theirs = tl.load(at + size + rows, real, other=0.0, cache_modifier=".cg")
-        mass = tl.load(at + size + rows.shape[0] + rows, real, other=1.0, cache_modifier=".cg")
-        part = tl.load(at + cells, real[:, None], other=0.0, cache_modifier=".cg")
+    size: constexpr = ROWS * COLUMNS
+    rows, cells = tl.arange(0, ROWS), tl.arange(0, size)
+    peak = tl.full((ROWS,), -1e30, tl.float32)
+    total, out = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    together: constexpr = SPLITS if SPLITS * size <= 3 * 64 * 64 else 1  # as registers allow
+    for split in tl.range(tl.num_programs(1), loop_unroll_factor=together):
+        at = partials + split * (size + 2 * ROWS)
+        theirs = tl.load(at + size + rows, cache_modifier=".cg")
+        mass = tl.load(at + size + ROWS + rows, cache_modifier=".cg")
+        part = tl.load(at + cells, cells < left * COLUMNS, other=0.0, cache_modifier=".cg")
         higher = tl.maximum(peak, theirs)
         fade, weight = tl.exp2(peak - higher), tl.exp2(theirs - higher)
         peak, total = higher, total * fade + mass * weight
-        out = out * fade[:, None] + part * weight[:, None]
+        out = out * fade[:, None] + part.reshape(ROWS, COLUMNS) * weight[:, None]
     return total, out
 
 
 @triton.jit(do_not_specialize=["prefix", "start", "slots", "nodes", "page_count", "kv_heads"])
 def attention_kernel(
     result: tensor, partials: tensor, tickets: tensor,
-    q: tensor, q_strides: tl.tuple, k: tensor, k_strides: tl.tuple, v: tensor, v_strides: tl.tuple,
+    q: tensor, k: tensor, v: tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
     ancestors: tensor, ancestor_strides: tl.tuple,
     pages: tensor, page_strides: tl.tuple, page_count: tensor,
     prefixes: tensor, prefix_stride: tensor, prefix: tensor,
     starts: tensor, start_stride: tensor, start: tensor,
     scale: tensor, kv_heads: tensor, queries: tensor, nodes: tensor, slots: tensor,
     GROUP: constexpr, WIDTH: constexpr, UNIT: constexpr, PAGE: constexpr, SPLITS: constexpr,
-    ROWS: constexpr, KEYS: constexpr, COLUMNS: constexpr,
+    ROWS: constexpr, KEYS: constexpr, COLUMNS: constexpr, HALVED: constexpr,
 ) -> None:  # fmt: skip
-    """The first three of k's and v's strides are in UNITs, which tells Triton their alignment."""
+    """k and v come as [Hkv,B or pages,S,D]. Strides but the last are in UNITs, which tells Triton
+    their alignment.
+    """
     program, split = tl.program_id(0), tl.program_id(1)
     if SPLITS > 1:
         seen = ticket.peek(tickets + program)
     tiles = tl.cdiv(GROUP * queries, ROWS)
     request = (program // tiles // kv_heads).to(tl.int64)
     kv_head = (program // tiles % kv_heads).to(tl.int64)
-    rows, keys, columns = tl.arange(0, ROWS), tl.arange(0, KEYS), tl.arange(0, COLUMNS)
-    row = program % tiles * ROWS + rows
+    rows, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    top = program % tiles * ROWS
+    row = top + rows
     real, used = row < GROUP * queries, (columns < WIDTH)[None, :]
-    head, query = kv_head * GROUP + row // queries, row % queries
+    head, query = kv_head * GROUP + row % GROUP, row // GROUP
     node = nodes - queries + query
-    k, v = k + kv_head * k_strides[1] * UNIT, v + kv_head * v_strides[1] * UNIT
-    if PAGE:
-        table = pages + request * page_strides[0], page_strides[1], page_count
+    q += request * q_strides[0] * UNIT
+    k, v = k + kv_head * k_strides[0] * UNIT, v + kv_head * v_strides[0] * UNIT
+    table = (pages + request * page_strides[0], page_strides[1], page_count) if PAGE else ()
 
     root = slot_of(prefixes, prefix_stride, prefix, request)
     fits = (root >= 0) & (root <= slots - nodes)
@@ -112,64 +171,58 @@ def attention_kernel(
     first = tl.minimum(tl.maximum(slot_of(starts, start_stride, start, request), 0), root + nodes)
     before = tl.where(fits, root - first, 0).to(tl.int32)  # keys in the prefix; may be negative
     count = tl.where(fits, before + nodes, 0)
-    # The last split, which has the tree to mask, never gets more than another.
+    # The tree's blocks, which come last, cost about two more than they number.
     blocks = tl.cdiv(count, KEYS)
-    begin, end = tl.cdiv(blocks * split, SPLITS), tl.cdiv(blocks * (split + 1), SPLITS)
+    begin = tl.minimum((blocks + 2) * split // SPLITS, blocks) * KEYS
+    end = tl.minimum(tl.minimum((blocks + 2) * (split + 1) // SPLITS, blocks) * KEYS, count)
+    whole = tl.maximum(tl.minimum(before, end) // KEYS * KEYS, begin)
 
-    q += request * q_strides[0] + (head * q_strides[1] + query.to(tl.int64) * q_strides[2])[:, None]
-    q += columns.to(tl.int64)[None, :] * q_strides[3]
-    tile = tl.load(q, real[:, None] & used, other=0.0)
+    q_cells = _gather(q, q_strides[1:], head, query.to(tl.int64), columns, UNIT)
+    tile = tl.load(q_cells, real[:, None] & used, other=0.0)
     words = ancestors + request * ancestor_strides[0] + node.to(tl.int64) * ancestor_strides[1]
 
     peak = tl.full((ROWS,), -1e30, tl.float32)  # finite: a split may hold no key that a node sees
-    total, out = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    lost = tl.zeros((KEYS,), tl.int32)
-    for block in range(begin, end):
-        slot = first + block * KEYS
-        filled = keys < count - block * KEYS  # the slots after the tree may hold NaN
-        if PAGE:
-            page, entry, found = locate(table, slot + keys, filled, PAGE)
-            lost, filled = lost | (filled & ~found).to(tl.int32), found
-            k_cells = _gather(k, k_strides, page, entry, columns, UNIT)
-            v_cells = _gather(v, v_strides, page, entry, columns, UNIT)
-        else:
-            k_cells = _tile(k, k_strides, request, slot, keys, columns, UNIT)
-            v_cells = _tile(v, v_strides, request, slot, keys, columns, UNIT)
-        key = tl.load(k_cells, filled[:, None] & used, other=0.0)
-        value = tl.load(v_cells, filled[:, None] & used, other=0.0)
-        scores = tl.dot(tile, tl.trans(key), input_precision="ieee") * (scale * LOG2_E)
-        if (block + 1) * KEYS > before:
-            related = _related(words, block * KEYS - before, tl.cdiv(nodes, 32), KEYS)
-            scores = tl.where(related, scores, -INF)
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        out = tl.dot(weights.to(value.dtype), value, out * fade[:, None], input_precision="ieee")
-        peak, total = higher, total * fade + tl.sum(weights, 1)
-    if PAGE:
-        fits = fits & (tl.max(lost) == 0)
+    half = tl.zeros((ROWS, COLUMNS // 2 if HALVED else COLUMNS), tl.float32)
+    state = peak, tl.zeros_like(peak), half, half, fits
+    caches, tree = (k, k_strides[1:], v, v_strides[1:], table, request), (words, before, nodes)
+    # With no test before a loop, ptxas may make sm_90's products wait for each other.
+    if begin < whole:
+        state = _attend(
+            state, tile, scale, caches, None, first, begin, whole, KEYS, WIDTH, UNIT, PAGE
+        )
+    if whole < end:
+        state = _attend(state, tile, scale, caches, tree, first, whole, end, 32, WIDTH, UNIT, PAGE)
+    peak, total, out, more, fits = state
+    if HALVED:
+        out = tl.join(out, more).permute(0, 2, 1).reshape(ROWS, COLUMNS)
     total = tl.where(fits, total, float("nan"))
 
-    last = split == 0
+    last, left = split == 0, GROUP * queries - top
     if SPLITS > 1:
         size: constexpr = ROWS * (COLUMNS + 2)
         partials += program.to(tl.int64) * (SPLITS * size)
-        cells, mine = rows[:, None] * COLUMNS + columns[None, :], partials + split * size
-        tl.store(mine + cells, out, real[:, None])
-        tl.store(mine + ROWS * COLUMNS + rows, peak, real)
-        tl.store(mine + ROWS * COLUMNS + ROWS + rows, total, real)
+        cells, mine = tl.arange(0, ROWS * COLUMNS), partials + split * size
+        tl.store(mine + cells, out.reshape(ROWS * COLUMNS), cells < left * COLUMNS)
+        tl.store(mine + ROWS * COLUMNS + rows, peak)
+        tl.store(mine + ROWS * COLUMNS + ROWS + rows, total)
         last = ticket.is_last(tickets + program, seen, SPLITS)
         if last:
-            total, out = _merge(partials, cells, rows, real, SPLITS)
+            total, out = _merge(partials, left, ROWS, COLUMNS, SPLITS)
     if last:
-        place = ((request * queries + query) * (kv_heads * GROUP) + head) * WIDTH
-        outputs = result + place[:, None] + columns[None, :]
+        # Rows are numbered afresh, from a 0 that the compiler cannot see. Otherwise it would hold
+        # the first numbers in registers through the loops.
+        row = top + tl.program_id(2) + rows
+        real, node = row < GROUP * queries, nodes - queries + row // GROUP
+        result += (request * queries * kv_heads + kv_head) * (GROUP * WIDTH)
+        offsets = (row // GROUP * (kv_heads * GROUP) + row % GROUP) * WIDTH
+        outputs = result + (offsets[:, None] + columns[None, :])
         alone = real & (node < -before)  # a node before `start` sees only itself
         tl.store(outputs, out * (1 / total)[:, None], (real & ~alone)[:, None] & used)
         if before < 0:
             own_page, own_entry, readable = request + tl.zeros_like(node), root + node, alone
             if PAGE:
                 own_page, own_entry, readable = locate(table, own_entry, alone, PAGE)
-            sources = _gather(v, v_strides, own_page, own_entry, columns, UNIT)
+            sources = _gather(v, v_strides[1:], own_page, own_entry, columns, UNIT)
             own = tl.load(sources, (readable & (total == total))[:, None] & used, float("nan"))
             tl.store(outputs, own, alone[:, None] & used)
 
@@ -184,14 +237,13 @@ def _splits(programs: int, multiprocessors: int, lengths: int) -> int:
     return min(range(1, min(lengths, _MOST_SPLITS) + 1), key=cost, default=1)
 
 
-def _tiling(q: Tensor, columns: int) -> tuple[int, int, int, int]:
+def _tiling(q: Tensor, columns: int, simple: bool) -> tuple[int, int, int, int]:
     """Queries and keys in a tile, stages and warps. They fit the 99 KB of the smallest GPUs."""
     if q.dtype == torch.float32:
         return (32, 32, 2, 4 if columns <= 64 else 8) if columns <= 128 else (16, 32, 1, 8)
     if columns > 128:
         return 64, 32, 2, 8
-    # Before sm_90 a product's operands pass through registers, and 64 wide keys would spill.
-    narrow = columns == 128 and launch.capability(q.device) != 90
+    narrow = columns == 128 and not simple  # 64 keys' addresses would not fit the registers
     return (64, 32, 4, 4) if narrow else (64, 64, 3, 4)
 
 
@@ -215,8 +267,16 @@ def tree_attention(
     else:
         page, slots = slots, slots * pages.shape[1]
     group, columns = heads // kv_heads, max(16, triton.next_power_of_2(width))
-    rows, keys, stages, warps = _tiling(q, columns)
+    strides = [q.stride(), *((x.stride(1), x.stride(0), *x.stride()[2:]) for x in (k, v))]
+    unit = math.gcd(8, *(step for steps in strides for step in steps[:3]))
+    strides = [(a // unit, b // unit, c // unit, last) for a, b, c, last in strides]
+    rows, keys, stages, warps = _tiling(q, columns, simple=unit == 8 and pages is None)
+    if pages is not None:
+        stages = 2 * stages - 1  # half of them fetch the page numbers
     rows = min(rows, max(16, triton.next_power_of_2(group * queries)))
+    # Before sm_90, Triton gives each warp all rows of a result that is wider than it is high, and
+    # the warps must then exchange every score. Two square halves keep each row in one warp.
+    halved = (rows, columns) == (64, 128) and launch.capability(q.device) != 90
     programs = batch * kv_heads * triton.cdiv(group * queries, rows)
     longest = slots if isinstance(prefix, Tensor) else prefix + nodes
     splits = _splits(programs, backends.multiprocessors(q.device), triton.cdiv(longest, 256))
@@ -226,16 +286,15 @@ def tree_attention(
     if splits > 1:
         partials = q.new_empty(programs * splits * rows * (columns + 2), dtype=torch.float32)
         tickets = q.new_empty(programs, dtype=torch.int64)
-    unit = math.gcd(8, *k.stride()[:3], *v.stride()[:3])
-    k_strides, v_strides = ((*(s // unit for s in x.stride()[:3]), x.stride(3)) for x in (k, v))
     ancestors = ancestors if ancestors.stride(2) == 1 else ancestors.contiguous()
     with launch.on_device(q):
         attention_kernel[programs, splits](
-            result, partials, tickets, q, q.stride(), k, k_strides, v, v_strides,
+            result, partials, tickets, q, k, v, *strides,
             ancestors, ancestors.stride()[:2], *launch.strided(pages, 2), k.shape[0],
             *slot_arguments(prefix), *slot_arguments(start),
             scale, kv_heads, queries, nodes, slots,
-            group, width, unit, page, splits, rows, keys, columns,
+            group, width, unit, page, splits, rows, keys, columns, halved,
             num_warps=warps, num_stages=stages,
+            maxnreg=255,  # or ptxas saves registers by working out addresses again in every block
         )  # fmt: skip
     return result

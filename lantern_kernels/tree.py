@@ -55,8 +55,9 @@ class Tree:
             if max_depth is None:
                 max_depth = int(depth.max())
             if max_children is None:
-                is_child = rows[:, None] == torch.arange(nodes, device=rows.device)[:, None]
-                max_children = int((is_child & (depth[:, None] > 0)).sum(2).max())
+                linked = (depth > 0).long()
+                counts = torch.zeros_like(depth).scatter_add_(1, rows.long() * linked, linked)
+                max_children = int(counts.max())
         self.parents, self.depth = parents, depth.view(parents.shape)
         self.ancestors = ancestors if parents.ndim == 2 else ancestors[0]
         self.max_depth, self.max_children = max_depth, max_children

@@ -13,6 +13,11 @@ class Lineage(NamedTuple):
     ancestors: Tensor  # bool [B,N,N]: the column is the row or its ancestor
 
 
+def trees_at_once(nodes: int) -> int:
+    """How many trees' N x N masks to hold at a time, so that memory grows only as B * N."""
+    return 2**20 // nodes**2
+
+
 def lineage(parents: Tensor) -> Lineage:
     nodes = parents.shape[1]
     index = torch.arange(nodes, device=parents.device)
@@ -28,6 +33,10 @@ def lineage(parents: Tensor) -> Lineage:
 
 
 def build_tree(parents: Tensor) -> tuple[Tensor, Tensor]:
+    size = trees_at_once(parents.shape[1])
+    if len(parents) > size:
+        depths, words = zip(*map(build_tree, parents.split(size)), strict=True)
+        return torch.cat(depths), torch.cat(words)
     ancestors = lineage(parents).ancestors.int()
     bits = torch.nn.functional.pad(ancestors, (0, -parents.shape[1] % 32)).unflatten(2, (-1, 32))
     shifts = torch.arange(32, dtype=torch.int32, device=parents.device)

@@ -13,9 +13,10 @@ from .aggregate import read_rule, valid_budgets
 from .distribution import read_filters
 from .drafts import Rows, Trees, Walk, read_trees, rows_of
 from .mode import may_read
+from .tree import trees_at_once
 
-# A CPU takes a few requests at a time. Their rows and their N x N masks then stay in its cache, and
-# fewer requests are carried along while the longest path is walked.
+# A CPU takes a few requests at a time. Their rows then stay in its cache, and fewer of them are
+# carried along while the longest path is walked.
 _CPU_ENTRIES = 2**16
 
 
@@ -56,8 +57,10 @@ def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
     """The verdict's integers as one tensor, and under BoundedTV `spent` as a second."""
     tokens, parents, probs, uniforms, max_depth, max_children = drafts
     (batch, nodes), lo, hi = tokens.shape, target.lo, target.hi
-    size = max(1, min(_CPU_ENTRIES // (hi - lo), 16 * _CPU_ENTRIES // nodes**2))
-    if batch > size and may_read(tokens):
+    size = trees_at_once(nodes)
+    if may_read(tokens):
+        size = min(size, max(1, _CPU_ENTRIES // (hi - lo)))
+    if batch > size:
         return _in_parts(target, drafts, pooling, size)
 
     filters, valid = read_filters(target)

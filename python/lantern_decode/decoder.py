@@ -88,7 +88,7 @@ class Decoder:
         shapes = drafters.Shapes(nodes, tree, window, depth, beam)
         self.draft, sizes = drafters.choose(model, drafter, rule, draft, shapes)
         self._model = model
-        self._methods = {size.nodes: Method(size, rule, log_probs) for size in sizes}
+        self._methods = {size: Method(one, rule, log_probs) for size, one in sizes.items()}
         given = {"cfg_scale": cfg_scale, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         usual = {"cfg_scale": model.cfg_scale, "temperature": 1, "top_k": model.top_k, "top_p": 1}
         self._sampling = usual | requests.check_sampling(given)
@@ -222,7 +222,8 @@ class Decoder:
     def calibrate(self, prompts: Iterable[Prompt | Request]) -> Choice | None:
         """What `nodes="auto"` takes for a batch like `prompts`; None if the size is fixed.
 
-        Returns (nodes, tokens_a_step, gain). The first stream does this by itself otherwise.
+        Returns `nodes`, the expected `tokens_a_step` and `gain` over plain decoding, and whether
+        the trained drafter is used, `network`. Otherwise the first stream calibrates by itself.
         """
         if len(self._methods) == 1:
             return None
@@ -236,7 +237,7 @@ class Decoder:
             scheduler.add(jobs)
             scheduler.seat()
         assert scheduler.tuner is not None
-        return scheduler.tuner.choice
+        return scheduler.tuner.expect(scheduler.tuner.size)
 
 
 def _check_batch_size(batch_size: int) -> int:

@@ -85,7 +85,7 @@ def test_where_the_context_has_not_changed_the_correction_is_exact(tiny, monkeyp
     """The network's error at a node is added back in full, which gives the model's own state."""
     model, network, prompt = tiny
     decoder = ld.Decoder(model, network, draft="corrected", nodes=4, cfg_scale=2)
-    drafter, checked = decoder._methods[4].drafter, []
+    drafter, checked = decoder._methods[4, True].drafter, []
     observe = drafter.observe
 
     def stay(batch, scored):

@@ -12,6 +12,7 @@ import torch
 
 import lantern_decode as ld
 import lantern_kernels as lk
+from lantern_decode import demo
 from lantern_decode.drafters import NAMES
 from lantern_decode.engine import tuner
 from lantern_decode.engine.runner import Runner
@@ -28,7 +29,7 @@ def decoder_for(model, draft, **options):
 def graph_sizes(monkeypatch):
     """A GPU's sizes, which run idle places too."""
     monkeypatch.setattr(
-        Runner, "graph_size", lambda r, n: min(1 << (n - 1).bit_length(), r.batch.size)
+        Runner, "graph_places", lambda r, n: min(1 << (n - 1).bit_length(), r.batch.size)
     )
 
 
@@ -166,11 +167,11 @@ def clock(monkeypatch):
     """`clock(cost)` makes a step of n nodes take cost(n) seconds. Returns the sizes that ran."""
     now, ran, step = [0.0], [], Runner.step
 
-    def start(cost):
-        def timed(runner, images, nodes):
-            now[0] += cost(nodes)
-            ran.append(nodes)
-            step(runner, images, nodes)
+    def start(cost, network=0):
+        def timed(runner, images, size):
+            now[0] += cost(size.nodes) + network * size.network
+            ran.append(size.nodes)
+            step(runner, images, size)
 
         monkeypatch.setattr(Runner, "step", timed)
         monkeypatch.setattr(tuner, "perf_counter", lambda: now[0])
@@ -198,6 +199,13 @@ def test_auto_takes_the_fastest_size_in_a_few_steps(cost, nodes, clock, caplog):
     ran.clear()
     decoder.generate([0, 1])
     assert ran[0] == nodes
+
+
+@pytest.mark.parametrize(("seconds", "used"), [(0, True), (2, False)])
+def test_auto_runs_the_trained_drafter_only_where_it_pays(seconds, used, clock):
+    clock(lambda n: 1, network=seconds)
+    model = ld.load_model(demo.MODEL, device="cpu")
+    assert ld.Decoder(model, ld.load_drafter(demo.DRAFTER, model)).calibrate([3]).network == used
 
 
 def test_where_the_size_shapes_the_image_auto_gives_that_sizes_images(clock):

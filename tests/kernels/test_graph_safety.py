@@ -93,6 +93,30 @@ def test_a_cpu_evaluates_only_the_rows_that_it_reaches(temperature, monkeypatch)
     assert rows == [1, 1]
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_memory_does_not_grow_with_the_square_of_the_nodes(device):
+    sizes = []
+
+    class Largest(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            sizes.extend(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+            return result
+
+    logits, tokens = (
+        torch.zeros(40, 256, 4, device=device),
+        torch.ones(40, 256, device=device).long(),
+    )
+    with Largest():
+        tree = lk.Tree(
+            tokens - 1 - (torch.arange(256, device=device) == 0).long(), backend="reference"
+        )
+        assert lk.verify(logits, tokens, tree, temperature=0, backend="reference").length.shape == (
+            40,
+        )
+    assert max(sizes) <= 2**20  # all the trees' masks would hold 2.6 million
+
+
 def masked_write(x):
     x = x.clone()
     x[x > 0] = 0

@@ -3,9 +3,11 @@
 import functools
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -131,6 +133,42 @@ def test_otherwise_gaudi_compiles(habana, monkeypatch):
     monkeypatch.setattr(torch, "compile", compile_eagerly)
     check_counting("cpu")
     assert asked == ["hpu_backend"]
+
+
+def test_an_hpu_graph_refuses_a_generator(habana, monkeypatch):
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
+    logits, tokens, own = torch.zeros(1, 1, 4), torch.zeros(1, 1).long(), torch.Generator()
+    with pytest.raises(ValueError, match="pass uniforms"):
+        lk.capture(lambda: lk.verify(logits, tokens, generator=own), "hpu")()
+
+
+def test_a_cuda_graph_is_told_of_its_generator_and_shares_memory(monkeypatch):
+    cuda = mock.MagicMock()
+    cuda.graph_pool_handle.side_effect = cuda.Stream.side_effect = lambda *_: object()
+    for name in ("device", "CUDAGraph", "graph", "graph_pool_handle", "Stream"):
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    logits, tokens, own = torch.zeros(1, 1, 4), torch.zeros(1, 1).long(), torch.Generator()
+    first = lk.capture(lambda: lk.verify(logits, tokens, generator=own), "cuda:0")
+    steps = [first, lk.capture(list, "cuda:0", share=first), lk.capture(list, "cuda:0")]
+    for step in steps * 2:
+        step()
+    cuda.CUDAGraph().register_generator_state.assert_called_once_with(own)
+    a, b, c = (call.args[1:] for call in cuda.graph.call_args_list)
+    assert a == b != c
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_advances_its_generator(device):
+    logits, tokens = torch.zeros(1, 1, 1024, device=device), torch.zeros(1, 1, device=device).long()
+    own = torch.Generator(device)
+    step = lk.capture(lambda: lk.verify(logits, tokens, generator=own), device)
+    assert len({step().tokens.item() for _ in range(100)}) >= 88
+
+
+def test_a_trace_of_cpu_tensors_records_the_work():
+    tokens = torch.zeros(1, 1).long()
+    traced = make_fx(lambda x: lk.verify(x, tokens, temperature=0).tokens)(torch.eye(4)[None, :1])
+    assert traced(torch.eye(4)[None, 2:3]).item() == 2
 
 
 def test_a_cpu_runs_the_step_and_keeps_its_outputs():

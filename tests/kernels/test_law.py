@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 
 import lantern_kernels as lk
+from support.cases import make_rule
 
 # The drafter favours three unlikely tokens, each with neighbors of its own to pool.
 P = torch.tensor([0.02] * 3 + [0.03, 0.04, 0.05] * 5 + [0.04, 0.1, 0.2])
@@ -15,11 +16,14 @@ V = len(P)
 NEIGHBORS = (torch.arange(V)[:, None] + 3 * torch.arange(1, 7)) % V
 
 
-@pytest.fixture
-def draws(backend, device):
-    if device.type == "cuda" or backend == "reference":
-        return 200_000
-    return 1000 if backend == "cuda" else 60  # emulated or interpreted
+DRAWS = 100_000
+# Interpreted or emulated kernels are too slow for so many draws, and fewer would pass anything. On
+# every back end, the test of thresholds pins the same law exactly.
+full_speed = pytest.mark.parametrize(
+    "backend",
+    ["reference", "cpu", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("triton", "cuda"))],
+    indirect=True,
+)
 
 
 def emitted(draws, kind, backend, device, rule=None, *, sort=False):
@@ -54,14 +58,16 @@ def within(counts, delta):
 
 
 @pytest.mark.parametrize("kind", ["chosen", "sampled"])
-def test_exact_emits_p(kind, draws, backend, device):
-    assert follows(emitted(draws, kind, backend, device), P)
+@full_speed
+def test_exact_emits_p(kind, backend, device):
+    assert follows(emitted(DRAWS, kind, backend, device), P)
 
 
 @pytest.mark.parametrize("kind", ["chosen", "sampled"])
-def test_bounded_tv_stays_within_delta(kind, draws, backend, device):
+@full_speed
+def test_bounded_tv_stays_within_delta(kind, backend, device):
     rule = lk.BoundedTV(NEIGHBORS.to(device), 0.25)
-    assert within(emitted(draws, kind, backend, device, rule), 0.25)
+    assert within(emitted(DRAWS, kind, backend, device, rule), 0.25)
 
 
 @pytest.mark.parametrize("kind", ["chosen", "sampled"])
@@ -83,11 +89,12 @@ def test_bounded_tv_spends_some_of_its_budget(kind, delta):
     assert not follows(counts, P)
 
 
-def test_a_chosen_draft_of_the_likeliest_token(draws, backend, device):
+@full_speed
+def test_a_chosen_draft_of_the_likeliest_token(backend, device):
     torch.manual_seed(1)
     p = torch.tensor([0.5, 0.25, 0.25])
-    tokens = torch.zeros(draws, 2, dtype=torch.int64, device=device)
-    out = lk.verify(p.log().to(device).expand(draws, 2, 3), tokens, backend=backend)
+    tokens = torch.zeros(DRAWS, 2, dtype=torch.int64, device=device)
+    out = lk.verify(p.log().to(device).expand(DRAWS, 2, 3), tokens, backend=backend)
     assert follows(out.tokens[:, 0].cpu().bincount().double(), p)
 
 
@@ -106,3 +113,43 @@ def test_a_path_follows_the_joint_law():
         [target[0, a] * target[a, b] for a, b in itertools.product(range(4), repeat=2)]
     )
     assert follows((4 * first + second).bincount(minlength=16).double(), joint)
+
+
+# By hand, for the chosen drafts 0, 1 and 2, whose nearest neighbors hold 0.03, 0.04 and 0.05 each.
+# Under BoundedTV draft 0 pools 0.19. At a delta of 0.315 that leaves 0.125 for three of draft 1's
+# neighbors, and a budget not divided by the reach of 0.79 would hold only two.
+THRESHOLDS = [
+    ("exact", 0, [0.02, 0.02 / 0.98, 0.02 / 0.96], None),
+    ("bounded", 0.2, [0.21, 0.02 / 0.79, 0.02 / 0.77], 0.19),
+    ("bounded", 0.315, [0.21, 0.14 / 0.79, 0.02 / 0.65], 0.31),
+    ("lantern", 0.2, [0.21, 0.14 / 0.79, 0.12 / 0.65], None),
+    ("lantern++", 4.2, [0.08, 0.06 / 0.92, 0.07 / 0.86], None),
+]
+
+
+@pytest.mark.parametrize(("rule", "value", "chances", "spent"), THRESHOLDS)
+def test_each_sibling_passes_exactly_as_often_as_it_should(
+    rule, value, chances, spent, backend, device
+):
+    """A uniform just below a sibling's chance accepts it, and one just above does not."""
+    uniforms = torch.full((6, 4), 0.999)
+    for child, chance in enumerate(chances):
+        uniforms[2 * child : 2 * child + 2, child + 1] = torch.tensor(
+            [chance - 1e-4, chance + 1e-4]
+        )
+    out = lk.verify(
+        P.log().to(device).expand(6, 4, V),
+        torch.tensor([0, 0, 1, 2], device=device).expand(6, 4),
+        lk.Tree([-1, 0, 0, 0]),
+        rule=make_rule(rule, NEIGHBORS.to(device), value),
+        uniforms=uniforms.to(device),
+        backend=backend,
+    )
+    assert out.nodes[:, 1].tolist() == [1, -1, 2, -1, 3, -1]
+    if spent is not None:
+        assert out.spent[:, 0].tolist() == pytest.approx([spent] * 6, abs=1e-5)
+
+
+def test_spent_is_the_total_variation():
+    counts = emitted(DRAWS, "chosen", "cpu", "cpu", lk.BoundedTV(NEIGHBORS, 0.315))
+    assert distance(counts) == pytest.approx(0.31, abs=0.01)

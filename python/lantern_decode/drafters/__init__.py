@@ -8,7 +8,8 @@ import lantern_kernels as lk
 from lantern_kernels import checks
 
 from ..engine.drafter import Drafter
-from ..engine.tuner import SIZES
+from ..engine.runner import Size
+from ..engine.tuner import NODES
 from ..models.base import ImageModel
 from ..models.eagle import Eagle
 from .corrected import Corrected
@@ -120,7 +121,7 @@ def choose(
     rule: object,
     draft: str | Drafter | None,
     shapes: Shapes,
-) -> tuple[str, list[Drafter]]:
+) -> tuple[str, dict[Size, Drafter]]:
     """The draft's name, and a drafter of each size that a step may use."""
     if network is not None:
         _check_network(network, model)
@@ -130,14 +131,18 @@ def choose(
             raise ValueError("your own drafter sets its own shape, so give none to the decoder")
         if draft.shares_noise and not isinstance(rule, lk.Exact):
             raise ValueError("a drafter that shares noise is for the exact rule")
-        return type(draft).__name__, [draft]
+        return type(draft).__name__, {Size(draft.nodes, False): draft}
     if isinstance(shapes.nodes, str) and shapes.nodes != "auto":
         raise ValueError(f"nodes must be 'auto' or an integer, not {shapes.nodes!r}")
     name = draft or default(network, rule, shapes)
     _check(name, network, rule, shapes)
-    sizes: Sequence[int | None] = [None]
+    counts: Sequence[int | None] = [None]
+    networks = [None if name in ("none", "jacobi") else network]
     if shapes.nodes != "auto":
-        sizes = [checks.integer("nodes", shapes.nodes, 1, checks.MAX_NODES)]
+        counts = [checks.integer("nodes", shapes.nodes, 1, checks.MAX_NODES)]
     elif name in ("recall", "corrected") or (not draft and shapes == Shapes()):
-        sizes = [size for size in SIZES if size <= model.length]
-    return name, [_build(name, model, network, shapes, size) for size in sizes]
+        counts = [nodes for nodes in NODES if nodes <= model.length]
+        if name == "recall" and network is not None:
+            networks.append(None)  # where arithmetic is the limit, recall is faster without it
+    built = [(_build(name, model, one, shapes, n), one) for one in networks for n in counts]
+    return name, {Size(x.nodes, one is not None and x.nodes > 1): x for x, one in built}

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import lantern_kernels as lk
 
@@ -11,34 +12,42 @@ from .guidance import Guidance
 from .step import Method, step
 
 
+class Size(NamedTuple):
+    """What a step spends on drafting."""
+
+    nodes: int
+    network: bool  # whether it runs a trained drafter
+
+
 class Runner:
-    """`methods` has an entry for each number of nodes that a step may use."""
+    """`methods` has an entry for each size that a step may use. All share the largest's memory."""
 
     def __init__(
         self,
         model: ImageModel,
-        methods: Mapping[int, Method],
+        methods: Mapping[Size, Method],
         guidance: Guidance,
         places: int,
         prompt_slots: int,
     ) -> None:
         self.methods, self.prompt_slots = methods, prompt_slots
-        self.batch = Batch.idle(model, guidance, places, prompt_slots + model.length, max(methods))
-        self.batch.memory.update(methods[max(methods)].drafter.allocate(self.batch))
-        self.graphs: dict[tuple[int, int], Callable[[], None]] = {}
+        largest = methods[max(methods)].drafter
+        self.batch = Batch.idle(model, guidance, places, prompt_slots + model.length, largest.nodes)
+        self.batch.memory.update(largest.allocate(self.batch))
+        self.graphs: dict[tuple[int, Size], Callable[[], None]] = {}
 
-    def graph_size(self, images: int) -> int:
+    def graph_places(self, images: int) -> int:
         """A power of two, so that graphs are few. A CPU has no graphs, and runs no idle place."""
         if self.batch.count.is_cpu:
             return images
         return min(1 << (images - 1).bit_length(), self.batch.size)
 
-    def step(self, images: int, nodes: int) -> None:
+    def step(self, images: int, size: Size) -> None:
         """Advances the images in the first places."""
-        key = size, _ = self.graph_size(images), nodes
+        key = places, _ = self.graph_places(images), size
         if key not in self.graphs:
-            method, device = self.methods[nodes], self.batch.count.device
-            run: Callable[[], None] = functools.partial(step, self.batch.first(size), method)
+            method, device = self.methods[size], self.batch.count.device
+            run: Callable[[], None] = functools.partial(step, self.batch.first(places), method)
             if method.drafter.capturable and isinstance(method.rule, lk.Rule):
                 run = lk.capture(run, device, share=next(iter(self.graphs.values()), None))
             self.graphs[key] = run

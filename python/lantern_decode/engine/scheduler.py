@@ -13,7 +13,7 @@ from .batch import Batch
 from .guidance import Guidance
 from .request import Request, kept_tokens
 from .result import Result
-from .runner import Runner
+from .runner import Runner, Size
 from .step import Method, prefill
 from .tuner import Tuner
 
@@ -73,13 +73,14 @@ class Scheduler:
     def __init__(
         self,
         model: ImageModel,
-        methods: Mapping[int, Method],
+        methods: Mapping[Size, Method],
         places: int,
         runner: Runner | None,
         tuners: dict[object, Tuner],
     ) -> None:
         self.model, self.methods, self.places = model, methods, places
-        self.runner, self.tuners, self.tuner = runner, tuners, None  # type: ignore[var-annotated]
+        self.runner, self.tuners = runner, tuners
+        self.tuner: Tuner | None = None
         self.largest = methods[max(methods)]
         self.ready: collections.deque[_Ready] = collections.deque()
         self.seated: list[Job] = []
@@ -157,10 +158,8 @@ class Scheduler:
             tuner = Tuner()
             tuner.calibrate(self.runner, len(first))
             self.tuners[key] = tuner
-            _LOG.info(
-                "nodes: %d, for about %.1f tokens a step and %.2f times plain decoding's speed",
-                *tuner.choice,
-            )
+            nodes, tokens, gain, _ = tuner.expect(tuner.size)
+            _LOG.info("nodes: %d, for about %.1f tokens a step, gain %.2f", nodes, tokens, gain)
             for place, ready in enumerate(() if free else first):
                 batch.take(place, ready.batch, ready.place)
         self.tuner = self.tuners[key]
@@ -169,11 +168,11 @@ class Scheduler:
         """Steps until an image may be finished. Returns those that are, and the new tokens."""
         assert self.runner is not None
         runner, length, images = self.runner, self.model.length, len(self.seated)
-        nodes = self.tuner.choice.nodes if self.tuner else max(self.methods)
-        before, longest = runner.counts(images), self.methods[nodes].drafter.longest
+        size = self.tuner.size if self.tuner else max(self.methods)
+        before, longest = runner.counts(images), self.methods[size].drafter.longest
         steps = min(_MOST_STEPS, -(-(length - max(before)) // longest))  # so that none is wasted
         for _ in range(steps):
-            runner.step(images, nodes)
+            runner.step(images, size)
         counts = runner.counts(images)
 
         finished = [place for place in range(images) if counts[place] == length]
@@ -186,7 +185,7 @@ class Scheduler:
                 runner.batch.take(place, runner.batch, len(self.seated))
 
         if self.tuner and self.largest.drafter.shares_noise and not any(r.error for r in results):
-            self.tuner.record(nodes, steps * images, sum(counts) - sum(before))
+            self.tuner.record(size, steps * images, sum(counts) - sum(before))
             if finished:  # an image's rows differ, so a part of one would mislead
                 self.tuner.choose()
         fresh, self.reported = sum(counts) - self.reported, sum(counts) - length * len(finished)

@@ -10,6 +10,7 @@ namespace {
 constexpr int kChoices = 8, kKey = 8, kStanding = kKey - 1, kMaxEntries = 1024;
 constexpr int kWeights[] = {20, 5, 2, 3, 10, 3}, kWorst = 43;
 constexpr int kUnit = 64, kCopyCost = 147, kMostCost = 2047, kNone = 1 << 30;
+constexpr float kDistrust = 75;
 
 struct WithMemory : Named {
   Tensor keys = get("keys");                                // [B,kKey,E]
@@ -30,7 +31,7 @@ struct GrowTree : WithMemory {
   Tensor trust = get("trust");  // [B,N]
 };
 
-float trust_in(int mismatch) { return 1 - std::min(mismatch, kWorst) / 100.0f; }
+float trust_in(int mismatch) { return 1 - std::min(mismatch, kWorst) / kDistrust; }
 
 struct Node {
   int32_t key[kKey];  // the position, then the node's own token

@@ -1,7 +1,7 @@
 """Gumbel noise as a function of a seed, a position and a token.
 
 Every step is one exactly rounded fp32 operation, the logarithms included, so all back ends get the
-same bits. csrc/common/noise.h and triton/noise.py take the same steps in the same order.
+same bits. Each back end's file of this name takes the same steps in the same order.
 """
 
 import torch

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..arguments import Drafts, Target
 from ..checks import MAX_FLOAT
 from ..verdict import Status
-from .distribution import Filters, guide, read_filters, softmax
+from .distribution import Filters, guide, read_filters, truncate
 from .drafts import Rows, Trees, Walk, read_trees
 from .mode import may_read
 from .noise import gumbel
@@ -22,9 +22,7 @@ def _best(
     temperature = filters.temperature
     if not isinstance(temperature, Tensor):
         temperature = torch.full((), temperature, dtype=torch.float32, device=z.device)
-    z = torch.where(
-        sound[..., None] & ((softmax(z, filters) > 0) | (temperature == 0)), z, -torch.inf
-    )
+    z = torch.where(sound[..., None], truncate(z, filters), -torch.inf)
     ids = torch.arange(z.shape[-1], device=z.device)
     if z.numel() and may_read(z):  # noise is dear, and only survivors need it
         z, ids = z.topk(max(1, int((z > -torch.inf).sum(-1).max())), sorted=False)

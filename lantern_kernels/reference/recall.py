@@ -18,6 +18,7 @@ FIELDS = KEY + 3  # numbers that `grow_tree` gives for a node
 # What a differing token adds to a mismatch: one to three left, then upper right, above, upper left.
 WEIGHTS = (20, 5, 2, 3, 10, 3)
 WORST = sum(WEIGHTS)
+DISTRUST = 75  # the mismatch at which an entry would be worth nothing
 UNIT = 64  # a cost is -UNIT * log(probability), cut to an integer so that back ends agree on ties
 COPY_COST, MOST_COST = 147, 2047  # probabilities of 0.1 and e^-32
 NONE = 1 << 30
@@ -38,7 +39,7 @@ class Memory(NamedTuple):
 
 def _trust(mismatch: Tensor) -> Tensor:
     """The chance that the right token is among an entry's choices."""
-    return 1 - mismatch.clamp(max=WORST).float() / 100
+    return 1 - mismatch.clamp(max=WORST).float() / DISTRUST
 
 
 def _lookup(memory: Memory, key: list[Tensor]) -> tuple[Tensor, Tensor]:

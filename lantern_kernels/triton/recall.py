@@ -11,7 +11,7 @@ from . import launch
 from .row import INF
 
 _CHOICES, _KEY, _NONE = constexpr(recall.CHOICES), constexpr(recall.KEY), constexpr(recall.NONE)
-_WEIGHTS, _WORST = constexpr(recall.WEIGHTS), constexpr(recall.WORST)
+_WEIGHTS, _WORST, _DISTRUST = map(constexpr, (recall.WEIGHTS, recall.WORST, recall.DISTRUST))
 _UNIT, _COPY_COST, _MOST_COST = map(constexpr, (recall.UNIT, recall.COPY_COST, recall.MOST_COST))
 
 
@@ -28,7 +28,7 @@ def _committed(image: tensor, stride: tensor, position: tensor, count: tensor) -
 
 @triton.jit
 def _trust(mismatch: tensor) -> tensor:
-    return 1 - tl.minimum(mismatch, _WORST).to(tl.float32) / 100
+    return 1 - tl.minimum(mismatch, _WORST).to(tl.float32) / _DISTRUST
 
 
 @triton.jit

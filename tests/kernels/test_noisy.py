@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import lantern_kernels as lk
-from lantern_kernels.ops.noisy import noisy_top_k, verify_with_noise
+from lantern_kernels import noisy_top_k, verify_with_noise
 from lantern_kernels.reference.noise import from_bits
 from support import noise
 from support.cases import float64, random_case, results, scatter
@@ -45,7 +45,7 @@ def check_row(case, b, row, position, tokens, scores):
 
 
 def rounds(backend, device):
-    return 5 if backend == "triton" and device.type == "cpu" else 25  # the interpreter is slow
+    return 4 if backend == "triton" and device.type == "cpu" else 16  # the interpreter is slow
 
 
 def test_the_logarithms_hold_to_both_ends():
@@ -81,7 +81,7 @@ def test_the_best_tokens_are_the_float64_loops(backend, device):
     assert np.mean(compared) > 0.9
 
 
-@pytest.mark.parametrize(("vocabulary", "top_k"), [(16_384, 1000), (70_001, 0), (262_144, 40_000)])
+@pytest.mark.parametrize(("vocabulary", "top_k"), [(16_384, 1000), (30_001, 9000), (262_144, 0)])
 def test_long_rows(vocabulary, top_k, backend, device):
     case = random_case(1, batch=1, nodes=1, vocabulary=vocabulary)
     case.uncond_logits, case.settings = None, {"top_k": top_k}

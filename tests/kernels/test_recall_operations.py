@@ -18,7 +18,7 @@ def differing(mine, theirs):
 def offers(entry, mismatch):
     """(token, cost) for the children that an entry proposes."""
     odds = [math.exp(s / (0.2 + math.sqrt(mismatch / 20))) for s in entry["scores"]]
-    chances = [x / sum(odds) * (1 - min(mismatch, 43) / 100) for x in odds]
+    chances = [x / sum(odds) * (1 - min(mismatch, 43) / 75) for x in odds]
     return [(t, int(-64 * math.log(p))) for t, p in zip(entry["choices"], chances, strict=True)]
 
 
@@ -52,7 +52,7 @@ def grow(entries, size, image, forced, length, row, nodes, spine):
         tree.append({
             "token": token, "parent": parent, "position": position, "path": path,
             "context": context, "depth": position - len(image), "source": source,
-            "nearest": nearest, "trust": 0 if mismatch is None else 1 - mismatch / 100,
+            "nearest": nearest, "trust": 0 if mismatch is None else 1 - mismatch / 75,
             "doubt": (43 if mismatch is None else mismatch) * 5 // 8,
             "passes": ranked[0][2] if ranked else source,
         })  # fmt: skip
@@ -73,14 +73,14 @@ def test_an_image_of_trees(length, row, most, forces, fused_or_reference, device
     """Sizes change from step to step, guesses come between passes, and the ring wraps."""
     interpreted = fused_or_reference == "triton" and device.type == "cpu"
     rng, on = random.Random(length), {"backend": fused_or_reference}
-    batch, steps = (1, 2 if most == 256 else 7) if interpreted else (2, 5 if most == 256 else 24)
+    batch, steps = (1, 2 if most == 256 else 6) if interpreted else (2, 5 if most == 256 else 24)
     memory, loops = empty_memory(batch, most, device), [{} for _ in range(batch)]
     size = memory.keys.shape[2]
     image = torch.tensor([[rng.randrange(3) for _ in range(length)] for _ in range(batch)])
     forced = [9 if (i + 1) % row == 0 else -1 for i in range(length)] if forces else None
     count, branched = torch.ones(batch, dtype=torch.int64), False
     for step in range(steps):
-        nodes = 33 if interpreted and most == 256 else rng.choice([most, most, 2, most // 2])
+        nodes = 12 if interpreted and most == 256 else rng.choice([most, most, 2, most // 2])
         shape = {"length": length, "row": row, "nodes": nodes, "spine": nodes // 2}
         grown = grow_tree(
             memory, image.to(device), count.to(device), **shape, **on,

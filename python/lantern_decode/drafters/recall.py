@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 import lantern_kernels as lk
-from lantern_kernels.ops.noisy import NoisyVerdict, noisy_top_k
 from lantern_kernels.ops.recall import CHOICES, Grown, Memory, empty_memory, grow_tree, remember
 
 from ..engine import cache
@@ -60,7 +59,7 @@ class Recall(Drafter):
 
     def observe(self, batch: Batch, scored: Scored) -> None:
         tree, verdict = scored.draft.tree, scored.verdict
-        assert isinstance(tree, _Tree) and isinstance(verdict, NoisyVerdict)
+        assert isinstance(tree, _Tree) and isinstance(verdict, lk.NoisyVerdict)
         top = verdict.top_tokens, verdict.top_scores
         self.learn(batch, scored, remember(_memory(batch), tree.grown, *top, batch.steps))
 
@@ -82,7 +81,7 @@ class NetworkRecall(Recall):
     def __init__(self, model: ImageModel, eagle: Eagle, nodes: int) -> None:
         super().__init__(model, nodes)
         self.network, self.order = Network(model, eagle), torch.arange(nodes, device=model.device)
-        self.calls = 1 if nodes <= 4 else 2 if nodes <= 8 else 3  # a small tree does not repay more
+        self.calls = 1 if nodes <= 8 else 2 if nodes <= 16 else 3  # small trees do not repay more
 
     def allocate(self, batch: Batch) -> dict[str, Tensor]:
         memory = empty_memory(batch.size, self.nodes, batch.count.device)
@@ -116,13 +115,10 @@ class NetworkRecall(Recall):
             guesses.addcmul_(error, grown.trust[:, None, :, None])
             states[:, :, memory.ring : memory.ring + self.nodes] = guesses
 
-            positions = None if batch.model.forced is None else grown.positions.clamp(min=0)
-            logits = batch.model.head(
-                guesses.flatten(0, 1),
-                None if positions is None else batch.guidance.each_row(positions),
-            )
-            noise = {"seeds": batch.seeds, "positions": grown.positions}
-            remember(memory, grown, *noisy_top_k(k=CHOICES, **noise, **batch.target(logits)), None)
+            index = None if batch.model.forced is None else batch.guidance.each_row(grown.positions)
+            target = batch.target(batch.model.head(guesses.flatten(0, 1), index))
+            top = lk.noisy_top_k(seeds=batch.seeds, positions=grown.positions, k=CHOICES, **target)
+            remember(memory, grown, *top, None)
         return super().propose(batch, uniforms)
 
     def learn(self, batch: Batch, scored: Scored, entries: Tensor) -> None:

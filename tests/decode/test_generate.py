@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ from PIL import Image
 
 import lantern_decode as ld
 from lantern_decode.cli import methods
-from lantern_decode.io import image_folder, images
+from lantern_decode.io import checkpoints, image_folder, images
+from support.faulty import overflowing
 from support.models import llamagen, save
 
+EXAMPLES = Path(__file__).parents[2] / "python/examples"
 LABELS = ["--label", 2, 0, 1, 1, 2]
 
 
@@ -24,9 +27,11 @@ def contents(folder):
 
 
 def test_outputs_match_the_python_api(command, lantern, tmp_path):
-    assert "5 new" in lantern(*command, *LABELS, "--seed", 7, "--out", tmp_path / "out")
+    assert "5 new" in lantern(
+        *command, *LABELS, "--seed", 7, "--nodes", 4, "--out", tmp_path / "out"
+    )
     lines = (tmp_path / "out/results.jsonl").read_text().splitlines()
-    expected = ld.Decoder(llamagen()).generate(LABELS[1:], seed=7)
+    expected = ld.Decoder(llamagen(), nodes=4).generate(LABELS[1:], seed=7)
     for record, result in zip(map(json.loads, lines), expected, strict=True):
         found = [record[key] for key in ("label", "seed", "tokens", "steps")]
         assert found == [result.prompt, result.seed, result.tokens, result.steps]
@@ -52,6 +57,7 @@ def test_rules_and_a_tree_of_ones_own(rule, command, lantern, tmp_path):
 
 def test_resumes_after_a_kill(command, lantern, tmp_path):
     out = tmp_path / "out"
+    command += ["--nodes", 4]  # auto would give the same images in other numbers of steps
     lantern(*command, *LABELS, "--out", out)
     whole = contents(out)
     lines = whole["results.jsonl"].splitlines(keepends=True)
@@ -90,6 +96,11 @@ def test_nothing_is_overwritten(command, lantern, tmp_path):
         (["--label", 0, "--rule", "lantern", "--delta", 2], "delta must be"),
         (["--label", 0, "--rule", "lantern", "--k", 12], "k must be below"),
         (["--label", 0, "--temperature", -1], "temperature"),
+        (["--label", 0, "--draft", "recall", "--rule", "bounded"], "corrected"),
+        (["--label", 0, "--nodes", 257], "nodes"),
+        (["--label", 0, "--negative-prompt", "blur"], "negative"),
+        (["--label", 0, "--rule", "absent.py:mine"], "absent.py does not exist"),
+        (["--label", 0, "--rule", "os:system"], "file.py:name"),
         (["--label", 0, "--tree", "[[1]]"], "gap"),
         (["--label", 0, "--model", "absent.pt"], "absent.pt does not exist"),
     ],
@@ -104,8 +115,10 @@ def test_a_budget_without_its_rule_is_pointed_out(command, lantern, tmp_path):
 
 
 def test_two_ranks_share_the_prompts(command, lantern, torchrun, tmp_path):
-    lantern(*command, *LABELS, "--out", tmp_path / "one")
+    command += ["--drafter", tmp_path / "drafter", "--draft", "corrected", "--npz"]
     torchrun(*command, *LABELS, "--out", tmp_path / "two")
+    agreed = json.loads((tmp_path / "two/run.json").read_text())["nodes"]
+    lantern(*command, *LABELS, "--nodes", agreed, "--out", tmp_path / "one")
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
 
 
@@ -161,3 +174,55 @@ def test_neither_results_nor_the_npz_are_held_in_memory(tmp_path):
 def test_pixels_that_are_not_numbers_are_refused():
     with pytest.raises(ValueError, match="NaN"):
         images.to_image(torch.full((3, 2, 2), torch.nan))
+
+
+def test_the_default_draws_plain_samplings_images_and_says_its_size(command, lantern, tmp_path):
+    assert "--nodes auto chose" in lantern(*command, *LABELS, "--out", tmp_path / "auto")
+    lantern(*command, *LABELS, "--nodes", 1, "--out", tmp_path / "plain")
+    drafting = ["--nodes", 8, "--drafter", tmp_path / "drafter"]
+    lantern(*command, *LABELS, *drafting, "--out", tmp_path / "eight")
+    auto, plain, eight = (records(tmp_path / name) for name in ("auto", "plain", "eight"))
+    assert (
+        [r["tokens"] for r in auto] == [r["tokens"] for r in plain] == [r["tokens"] for r in eight]
+    )
+    assert {r["steps"] for r in plain} == {16} and min(r["steps"] for r in eight) < 16
+
+
+def test_a_faulted_image_is_reported_and_the_others_finish(failing, tmp_path):
+    flags = [*save(overflowing(), tmp_path), *LABELS, "--npz", "--dtype", "float16"]
+    printed = failing("generate", *flags, "--batch-size", 2, "--out", tmp_path / "out")
+    assert "image 2 failed" in printed and "image 3 failed" in printed
+    assert [record["index"] for record in records(tmp_path / "out")] == [0, 1, 4]
+    assert not (tmp_path / "out/samples.npz").exists()
+
+
+def test_a_negative_prompt(hub, lantern, failing, tmp_path):
+    flags = [*save(llamagen(caption=(8, 512)), tmp_path), "--prompt", "a fox", "--nodes", 1]
+    flags += ["--text-encoder", hub("google/flan-t5-small"), "--out", tmp_path / "out"]
+    lantern("generate", *flags, "--negative-prompt", "blur")
+    model = ld.load_model(tmp_path / "gpt.pt", grid=4, heads=2, text_encoder="google/flan-t5-small")
+    requests = [ld.Request("a fox", seed=0, negative_prompt=text) for text in ("blur", None)]
+    steered, usual = ld.Decoder(model, nodes=1).generate(requests)
+    assert records(tmp_path / "out")[0]["tokens"] == steered.tokens != usual.tokens
+    # The same encoder under another name is no difference, so the first one named is the prompt.
+    folder = checkpoints.locate("google/flan-t5-small")
+    assert "run: negative_prompt is blur" in failing("generate", *flags, "--text-encoder", folder)
+
+
+def test_ones_own_drafter_and_rule_come_only_from_the_command_line(command, lantern, tmp_path):
+    rule = tmp_path / "rule.py"
+    rule.write_text((EXAMPLES / "own_rule.py").read_text())
+    command += [*LABELS, "--out", tmp_path / "out", "--rule", f"{rule}:lenient"]
+    own = ["--draft", f"{EXAMPLES}/own_drafter.py:SecondLook"]
+    lantern(*command, *own)
+    assert sum(record["relaxed"] for record in records(tmp_path / "out")) > 0
+    assert "0 new" in lantern(*command, *own)
+    rule.write_text(rule.read_text().replace("= 2.0", "= 3.0"))
+    assert "rule is lenient@" in lantern(*command, *own, fails=True)
+
+    (tmp_path / "trap.py").write_text("raise SystemExit")
+    stored = tmp_path / "out/run.json"
+    stored.write_text(
+        json.dumps(json.loads(stored.read_text()) | {"draft": f"{tmp_path}/trap.py:x"})
+    )
+    assert "draft is" in lantern(*command, "--nodes", 2, fails=True)

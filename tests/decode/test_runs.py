@@ -7,8 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from lantern_decode import Decoder
 from lantern_decode.cli import generate
 from lantern_decode.cli.main import main
+from lantern_decode.engine.tuner import Choice
 from lantern_decode.io import fingerprints, runs
 from support import families
 from support.models import llamagen, save
@@ -28,6 +30,9 @@ STATIC = "--drafter drafter --draft static --tree"
     [
         ("--draft none", "--draft none --window 3 --drafter drafter --rule bounded"),
         ("--draft jacobi", "--draft jacobi --window 32 --delta 0.3 --k 4 --drafter drafter"),
+        ("--nodes 1", "--nodes 8 --drafter drafter --batch-size 1"),
+        ("--window 7", "--draft jacobi --nodes 8"),
+        ("--drafter drafter --draft dynamic", "--drafter drafter --nodes 59 --depth 5 --beam 10"),
         ("--top-k 0", "--top-k 12 --batch-size 1"),
         ("--temperature 0", "--temperature 0 --top-k 3 --top-p 0.5"),
         (f"{STATIC} [[0],[1],[0,0]]", f"{STATIC} [(0,0),(1,),(0,)]"),
@@ -79,12 +84,25 @@ def test_a_head_and_a_config_count(tmp_path):
     assert len(found) == 2 and fingerprints.of_checkpoint(folder) not in found
 
 
-def test_a_text_encoder_counts_by_its_contents(hub, lantern, tmp_path):
-    name = hub("google/flan-t5-small")
-    flags = ["generate", *save(llamagen(caption=(8, 512)), tmp_path), "--prompt", "a fox"]
-    lantern(*flags, "--out", tmp_path / "out")
-    folder = fingerprints.checkpoints.locate(name)
-    assert "0 new" in lantern(*flags, "--out", tmp_path / "out", "--text-encoder", folder)
+@pytest.mark.parametrize(
+    ("flags", "size"),
+    [("--drafter drafter --draft corrected", "nodes"), ("--rule bounded", "window")],
+)
+def test_a_run_keeps_the_size_that_auto_chose(flags, size, command, lantern, tmp_path, monkeypatch):
+    command += flags.split()
+    sizes = iter([4, 8])  # as if the machine were busier the second time
+
+    def calibrate(self, _):
+        return Choice(next(sizes), 2, 1.5) if len(self._methods) > 1 else None
+
+    monkeypatch.setattr(Decoder, "calibrate", calibrate)
+    assert "chose 4: expect 2.0 tokens a step, 1.50 times" in lantern(*command)
+    assert json.loads((tmp_path / "out/run.json").read_text())[size] == 4 - (size == "window")
+    whole = (tmp_path / "out/results.jsonl").read_text()
+    (tmp_path / "out/00001.png").unlink()
+    assert "1 new" in lantern(*command) and (tmp_path / "out/results.jsonl").read_text() == whole
+    assert "0 new" in lantern(*command, "--nodes", 4)
+    assert f"{size} is" in lantern(*command, "--nodes", 8, fails=True)
 
 
 def test_a_run_that_wrote_nothing_starts_again(command, lantern, monkeypatch):
@@ -113,6 +131,7 @@ def test_but_not_while_it_is_running(command, lantern, tmp_path, monkeypatch):
     ],
 )
 def test_what_crashes_and_editors_leave_is_cleared(damage, command, lantern, tmp_path):
+    command += ["--nodes", 4]  # under auto the numbers of steps would vary
     lantern(*command)
     shutil.copytree("out", "clean")
     results = tmp_path / "out/results.jsonl"

@@ -1,6 +1,7 @@
 import csv
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +13,14 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import lantern_decode as ld
-from lantern_decode.evaluation import report, timing
+from lantern_decode.evaluation import charts, report, timing
 from lantern_decode.evaluation.ambiguity import top_probabilities
 from lantern_decode.evaluation.distances import frechet, precision_and_recall
 from lantern_decode.evaluation.features import ClipScore, Inception, Pooled
 from lantern_decode.evaluation.rows import Estimate, Row
 from support.models import llamagen, logits_without_a_cache, save
 
+EXAMPLES = Path(__file__).parents[2] / "python/examples"
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 SIZE = {"size": {"shortest_edge": 8}, "crop_size": {"height": 8, "width": 8}}
 
@@ -70,7 +72,7 @@ def test_a_grid_that_can_be_extended(command, lantern, tmp_path):
     assert 1 < float(exact["tokens_a_step"]) < float(bounded["tokens_a_step"])
     for name in ("tokens_a_step", "speed_up", "pooled_share", "distance"):
         assert float(bounded[f"{name}_error"]) > 0
-    for name in ("sweep.png", "ambiguity.png"):
+    for name in ("sweep.png", "acceptance.png", "ambiguity.png"):
         with Image.open(out / name) as plot:
             assert plot.width >= 1000
     (out / "rows/._none-exact.json").write_bytes(b"\0\5\26\7")
@@ -80,7 +82,50 @@ def test_a_grid_that_can_be_extended(command, lantern, tmp_path):
     assert "count is" in lantern(*command, "--count", 31, fails=True)
 
 
-def test_several_shapes_in_one_folder(command, lantern, tmp_path):
+@pytest.fixture
+def no_charts(monkeypatch):
+    """Drawing them takes longer than a tiny sweep."""
+    for name in ("trade_off", "acceptance", "ambiguity"):
+        monkeypatch.setattr(charts, name, lambda *_: None)
+
+
+def test_sizes_and_ones_own_methods(command, lantern, no_charts, tmp_path):
+    own = f"{EXAMPLES}/own_drafter.py:SecondLook", f"{EXAMPLES}/own_rule.py:lenient"
+    lantern(*command, "--draft", "recall", own[0], "--rule", "exact", own[1], "--nodes", "auto", 4)
+    command += ["--drafter", tmp_path / "drafter", "--nodes", 4]
+    printed = lantern(*command, "--draft", "recall", "dynamic", "--depth", 1, 3, "--beam", 3)
+    table = rows(tmp_path / "out")
+    found = [(r["draft"][:10], r["rule"][:7], r["nodes"], r["depth"]) for r in table[1:]]
+    assert found == [
+        ("SecondLook", "exact", "", ""), ("SecondLook", "lenient", "", ""),
+        ("dynamic", "exact", "4", "1"), ("dynamic", "exact", "4", "3"),
+        ("recall", "exact", "4", ""), ("recall", "exact", "auto", ""), ("recall", "exact", "4", ""),
+    ]  # fmt: skip
+    assert float(table[1]["pooled_share"]) == 0 < float(table[2]["pooled_share"])
+    assert float(table[3]["tokens_a_step"]) < 2
+    assert len({row["distance"] for row in table[5:]}) == 1  # recall's images are the same
+    assert f"| auto ({table[6]['nodes_chosen']}) |" in printed and "| recall | yes |" in printed
+    assert "corrected" in lantern(*command, "--draft", "recall", "--rule", "bounded", fails=True)
+
+
+def test_ranks_share_the_rows(command, lantern, no_charts, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank, count in ((0, 2), (1, 3)):
+        monkeypatch.setenv("RANK", str(rank))
+        lantern(*command, "--window", 2, 3)
+        assert len(rows(tmp_path / "out")) == count
+
+
+def test_a_row_that_faults_is_left_out(command, failing, no_charts, tmp_path):
+    source = (EXAMPLES / "own_drafter.py").read_text()
+    (tmp_path / "mine.py").write_text(
+        source.replace("[batch.last, draft]", "[batch.last, draft + 99]")
+    )
+    assert "BAD_TOKEN" in failing(*command, "--draft", tmp_path / "mine.py:SecondLook", "jacobi")
+    assert [row["draft"] for row in rows(tmp_path / "out")] == ["none", "jacobi"]
+
+
+def test_several_shapes_in_one_folder(command, lantern, no_charts, tmp_path):
     lantern(*command, "--window", 2, 10, "--rule", "lantern++", "--k", 5, 2)
     static = ["--drafter", tmp_path / "drafter", "--draft", "static", "--tree"]
     lantern(*command, *static, "[[0]]", "[[0],[0,0]]")
@@ -92,7 +137,7 @@ def test_several_shapes_in_one_folder(command, lantern, tmp_path):
     assert float(rows(tmp_path / "out")[-2]["tokens_a_step"]) < 2
 
 
-def test_a_new_metric_needs_no_new_images(command, lantern, tmp_path, monkeypatch):
+def test_a_new_metric_needs_no_new_images(command, lantern, no_charts, tmp_path, monkeypatch):
     lantern(*command, "--seed", 3)
     before = rows(tmp_path / "out")
     expected = ld.Decoder(llamagen(), draft="none").generate([0, 1, 2] * 2, seed=3)
@@ -116,7 +161,7 @@ def test_a_new_metric_needs_no_new_images(command, lantern, tmp_path, monkeypatc
     assert "defines no blue" in lantern(*command, "--score", tmp_path / "mine.py:blue", fails=True)
 
 
-def test_captions_and_reference_images(features, clip, hub, lantern, failing, tmp_path):
+def test_captions_and_reference_images(features, clip, hub, lantern, failing, no_charts, tmp_path):
     hub("google/flan-t5-small")
     (tmp_path / "real").mkdir()
     for shade in (0, 90, 200):
@@ -135,11 +180,11 @@ def test_a_machine_that_slows_down_does_not_change_the_speed_up(monkeypatch):
     result = ld.Decoder(model, draft="none").generate([0])[0]
 
     def decoder(cost):
-        def generate(prompts, **_):
+        def stream(prompts, **_):
             clock.now *= np.exp(cost * len(prompts) / 100)  # an image takes ever longer
             return [result] * len(prompts)
 
-        return types.SimpleNamespace(generate=generate)
+        return types.SimpleNamespace(stream=stream)
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock.now)
     drawn = timing.draw(model, decoder(0.5), [0] * 200, 0, 2, decoder(1))
@@ -244,5 +289,5 @@ def test_ambiguity():
     )
     expected = torch.stack([p[:, -1], p[:, -10:].sum(1)], 1).float()
     torch.testing.assert_close(
-        top_probabilities(model, [1], torch.tensor([result.tokens]), 2)[0], expected
+        top_probabilities(model, [ld.Request(1)], torch.tensor([result.tokens]), 2)[0], expected
     )

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import lantern_decode as ld
 from lantern_decode.training import token_set, trainer
 from lantern_decode.training.labelling import label_images
+from support.faulty import overflowing
 from support.models import drafter_for, llamagen, save
 
 
@@ -185,3 +186,15 @@ def test_a_full_disk_is_one_line(command, failing, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "File too large" in printed and "resume.pt'" in printed
     assert not list(tmp_path.glob("out/.*.partial"))
+
+
+def test_samples_that_fault_are_left_out(failing, tmp_path):
+    flags = [*save(overflowing(), tmp_path), "--dtype", "float16", "--samples", 6, "--epochs", 1]
+    assert "without 2 failed samples" in failing("train-drafter", *flags, "--out", tmp_path / "out")
+    assert token_set.read(tmp_path / "out/tokens", 6)[0] == [0, 2, 0, 2]
+
+
+def test_a_few_samples_cover_the_classes_evenly(lantern, tmp_path):
+    flags = [*save(llamagen(labels=10), tmp_path), "--samples", 5, "--epochs", 1]
+    lantern("train-drafter", *flags, "--out", tmp_path / "out")
+    assert token_set.read(tmp_path / "out/tokens", 5)[0] == [0, 2, 4, 6, 8]

@@ -1,8 +1,11 @@
-"""Draw clothes in six ways with a small built-in model. Needs no network and no GPU."""
+"""Draw clothes in several ways with a small built-in model. Needs no network and no GPU."""
 
 import itertools
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
+
+import torch
 
 import lantern_kernels as lk
 
@@ -25,25 +28,36 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
-    model = load_model(demo.MODEL, vq=demo.VQ, device=args.device)
+    # In fp32 on a GPU too: coarser rounding can turn a seed's image into another.
+    model = load_model(demo.MODEL, vq=demo.VQ, device=args.device, dtype=torch.float32)
     drafter, neighbors = load_drafter(demo.DRAFTER, model), lk.proximity_table(model.codebook(), 64)
-    methods: dict[str, tuple[str, lk.Rule]] = {
-        "Plain decoding": ("none", lk.Exact()),
-        "Exact speculation": ("dynamic", lk.Exact()),
-        "LANTERN, delta 0.4": ("dynamic", lk.Lantern(neighbors, 0.4)),
-        "LANTERN++, ratio 3": ("static", lk.LanternPP(neighbors[:, :10], 3)),
-        "BoundedTV, delta 0.4": ("static", lk.BoundedTV(neighbors, 0.4)),
-        "Jacobi, exact": ("jacobi", lk.Exact()),
-    }
-    labels, rows = range(model.labels), {}
-    print(f"{len(labels)} images of {model.length} tokens, two at a time, on {model.device}")
-    print(f"{'':22}{'tokens a step':>14}{'seconds':>9}")
-    for name, (draft, rule) in methods.items():
-        decoder = Decoder(model, drafter, draft=draft, rule=rule, cfg_scale=demo.CFG_SCALE)
-        made = timing.draw(model, decoder, labels, args.seed, batch_size=2)
-        rate = made.figures()["tokens_a_step"].value
-        print(f"{name:22}{rate:14.2f}{made.seconds:9.2f}", flush=True)
-        rows[f"{name}\n{rate:.2f} tokens a step"] = list(quality.pictures_of(model, made.tokens))
+    ways: dict[str, dict[str, Any]] = {
+        "Plain sampling": {"nodes": 1},
+        "recall, auto nodes": {},
+        "recall, 16 nodes": {"nodes": 16},
+        "with a drafter": {"nodes": 16, "drafter": drafter},
+        "BoundedTV, delta 0.4": {
+            "nodes": 16, "drafter": drafter, "draft": "corrected",
+            "rule": lk.BoundedTV(neighbors, 0.4),
+        },
+        "LANTERN, delta 0.4": {
+            "drafter": drafter, "draft": "dynamic", "rule": lk.Lantern(neighbors, 0.4),
+        },
+    }  # fmt: skip
+    labels, rows, plain, baseline = range(model.labels), {}, None, None
+    print(f"{len(labels)} images of {model.length} tokens, one at a time, on {model.device}")
+    print(f"{'':22}{'tokens a step':>14}{'same images':>13}{'time saved':>14}")
+    for name, way in ways.items():
+        decoder = Decoder(model, cfg_scale=demo.CFG_SCALE, **way)
+        drawn = timing.draw(model, decoder, labels, args.seed, 1, baseline)
+        plain, baseline, figures = plain or drawn, baseline or decoder, drawn.figures()
+        same = f"{int((drawn.tokens == plain.tokens).all(1).sum())} of {len(labels)}"
+        rate, (speed_up, error) = figures["tokens_a_step"].value, figures["speed_up"]
+        saved = f"{1 - 1 / speed_up:.0%} ± {error / speed_up**2:.0%}" if error else ""
+        print(f"{name:22}{rate:14.2f}{same:>13}{saved:>14}", flush=True)
+        rows[f"{name}\n{rate:.2f} tokens a step"] = list(quality.pictures_of(model, drawn.tokens))
+    print("recall draws plain sampling's very images. The last two rules give that up for steps.")
+    print("Each row is timed in turns with plain sampling, and a saving below 0 is a loss.")
     if model.device.type == "cpu":
         print("A CPU pays for every draft that it scores, so here fewer steps need not be faster.")
 

@@ -1,16 +1,22 @@
 """Generate images. Writes a PNG for each and results.jsonl, and resumes if it was stopped."""
 
+import sys
 import time
 import warnings
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import numpy as np
+from tqdm import tqdm
 
+from .. import drafters
 from ..decoder import Decoder
+from ..engine.request import Request
+from ..engine.tuner import Choice
 from ..io import image_folder, prompts, runs
 from ..io.prompts import Entry
 from . import format1, identity, methods, options
+from .methods import Method, Methods
 from .progress import image_progress
 
 
@@ -27,29 +33,61 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_sampling(parser)
 
 
-def _draw(args: Namespace, decoder: Decoder, length: int, entries: list[Entry]) -> None:
-    """Makes this process's share of the images that the folder lacks."""
+def _draw(
+    args: Namespace, decoder: Decoder, length: int, entries: list[Entry], negative: str | None
+) -> int:
+    """Makes this process's share of the images that the folder lacks. Returns how many failed."""
     rank, size = runs.rank_and_size()
     share = np.arange(rank, len(entries), size)
     pending = share[~image_folder.tidy(args.out, len(entries))[share]]
-    earlier, steps, began = len(share) - len(pending), 0, time.perf_counter()
+
+    def request(index: int) -> Request:
+        return Request(entries[index].prompt, seed=args.seed + index, negative_prompt=negative)
+
+    if len(pending):
+        _say_size(decoder.calibrate(map(request, pending[: args.batch_size].tolist())))
+    earlier, made, steps, began = len(share) - len(pending), 0, 0, time.perf_counter()
     with image_progress(len(share), length, earlier, hidden=rank > 0) as progress:
-        for first in range(0, len(pending), args.batch_size):
-            indices = pending[first : first + args.batch_size].tolist()
-            made = decoder.generate(
-                [entries[i].prompt for i in indices],
-                seed=[args.seed + i for i in indices],
-                batch_size=args.batch_size,
-                progress=progress,
-            )
-            for index, result in zip(indices, made, strict=True):
+        requests = map(request, map(int, pending))
+        for result in decoder.stream(requests, batch_size=args.batch_size, progress=progress):
+            index = int(pending[result.index])
+            if result.error is None:
                 image_folder.add(args.out, index, result, entries[index].source_id)
-                steps += result.steps
-    report = f"{len(pending)} new and {earlier} earlier images in {args.out}"
-    if steps:
-        rate, seconds = len(pending) * length / steps, time.perf_counter() - began
-        report += f": {rate:.2f} tokens a step, {seconds:.1f} s"
+                made, steps = made + 1, steps + result.steps
+            else:
+                tqdm.write(f"image {index} failed: {result.error}", file=sys.stderr)
+    report = f"{made} new and {earlier} earlier images in {args.out}"
+    if made:
+        report += (
+            f": {made * length / steps:.2f} tokens a step, {time.perf_counter() - began:.1f} s"
+        )
     print(f"rank {rank}: {report}" if size > 1 else report)
+    return len(pending) - made
+
+
+def _say_size(choice: Choice | None) -> None:
+    if choice and runs.rank_and_size()[0] == 0:
+        gain = f"{choice.tokens_a_step:.1f} tokens a step, {choice.gain:.2f} times as fast as"
+        why = f"expect {gain} plain decoding" if choice.nodes > 1 else "no draft is faster here"
+        print(f"--nodes auto chose {choice.nodes}: {why}", file=sys.stderr)
+
+
+def _method(args: Namespace, available: Methods, tree: object, recorded: runs.Settings) -> Method:
+    """Without --draft, a run goes on with the draft and the size that it recorded."""
+    flags = {name: getattr(args, name) for name in methods.FLAGS} | {"tree": tree}
+    earlier = recorded.get("draft") if recorded.get("draft") in drafters.NAMES else None
+    method = available.choose(args.draft or earlier, args.rule, **flags)
+    left_open = args.nodes in (None, "auto") and not (args.window and method.window)
+    if (
+        method.draft == earlier != "recall"
+        and left_open
+        and (method.size == "auto" or not args.draft)
+    ):
+        method = method.sized(Method.from_settings(recorded).effective().size)
+    for flag in methods.unused_flags(args, [method]):
+        where = f"under --draft {args.draft or method.draft} and --rule {args.rule or 'exact'}"
+        warnings.warn(f"{flag} has no effect {where}", stacklevel=1)
+    return method
 
 
 def run(args: Namespace) -> None:
@@ -59,25 +97,34 @@ def run(args: Namespace) -> None:
     model, entries = options.load(args)
     if args.count:
         entries = prompts.spread(prompts.one_caption_an_image(entries), args.count)
-
-    available = methods.Methods(args, model)
-    flags = {name: getattr(args, name) for name in ("k", "delta", "ratio", "window")}
-    method = available.choose(args.draft or recorded.get("draft"), args.rule, tree=tree, **flags)
+    negative, available = options.negative_prompt(args, model), Methods(args, model)
+    method = _method(args, available, tree, recorded)
     decoder = available.decoder(method)
-    for flag in methods.unused_flags(args, [method]):
-        where = f"under --draft {method.draft} and --rule {method.rule}"
-        warnings.warn(f"{flag} has no effect {where}", stacklevel=1)
+
+    # Under recall a seed's image is the same at any size. Otherwise a run keeps to one size.
+    timed = method.size == "auto" and method.draft != "recall"
+    if timed:
+        choice = decoder.calibrate(entry.prompt for entry in entries[: args.batch_size])
+        method = method.sized(choice.nodes if choice else 1)
+    deciding = Method("recall") if method.draft == "recall" else method
 
     settings = {"command": "generate"} | identity.of_model(args, model)
-    settings |= identity.of_sampling(available.sampling, model) | method._asdict()
-    settings |= {"seed": args.seed, "prompts": runs.digest([entry.prompt for entry in entries])}
+    settings |= identity.of_sampling(available.sampling, model) | deciding._asdict()
+    settings |= {"seed": args.seed, "negative_prompt": negative}
+    settings["prompts"] = runs.digest([entry.prompt for entry in entries])
 
     def upgrade(old: runs.Settings) -> runs.Settings:
         return format1.generate(old, settings, available, args.out)
 
-    with runs.claim(args.out, settings, image_folder.OUTPUTS, upgrade):
-        _draw(args, decoder, model.length, entries)
+    sizes = ("nodes", "window") if timed else ()
+    with runs.claim(args.out, settings, image_folder.OUTPUTS, upgrade, adopted=sizes) as agreed:
+        if timed:
+            _say_size(choice if Method.from_settings(agreed) == method else None)
+            decoder = available.decoder(Method.from_settings(agreed))
+        failed = _draw(args, decoder, model.length, entries, negative)
         complete = image_folder.tidy(args.out, len(entries)).all()
         if complete and (args.npz or args.npz_size):  # under torchrun, in the last to finish
             side = args.npz_size or model.side()
             print(f"saved {image_folder.write_npz(args.out, len(entries), side)}")
+    if failed:
+        runs.fail_after_the_others(args.out, f"{failed} of the images failed, as listed above")

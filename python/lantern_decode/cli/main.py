@@ -9,9 +9,15 @@ from collections.abc import Sequence
 import torch
 from tqdm import tqdm
 
-from . import demo, generate, sweep, train_drafter
+from . import check, demo, generate, sweep, train_drafter
 
-_COMMANDS = {"demo": demo, "generate": generate, "train-drafter": train_drafter, "sweep": sweep}
+_COMMANDS = {
+    "demo": demo,
+    "generate": generate,
+    "train-drafter": train_drafter,
+    "sweep": sweep,
+    "check": check,
+}
 
 
 def _one_line(message: object) -> str:
@@ -65,7 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:
-        print(f"\nlantern {args.command}: stopped; the same command resumes", file=sys.stderr)
+        resumes = "" if args.command in ("demo", "check") else "; the same command resumes"
+        print(f"\nlantern {args.command}: stopped{resumes}", file=sys.stderr)
         return 130
     except Exception as error:
         complaint = _complaint(error)

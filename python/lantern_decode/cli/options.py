@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
@@ -56,13 +57,15 @@ def _encoding(text: str) -> str:
     return codecs.lookup(text).name
 
 
-def add_prompts(parser: ArgumentParser) -> None:
+def add_prompts(parser: ArgumentParser, *, negative: bool = True) -> None:
     group = parser.add_argument_group("prompts")
     add = group.add_mutually_exclusive_group().add_argument
     add("--label", type=int, nargs="+", action="extend", help="classes")
     add("--prompt", nargs="+", action="extend", help="captions, each in quotes")
     add("--prompts", type=Path, metavar="FILE", help="text, CSV, TSV, JSON, or a folder of .txt")
     group.add_argument("--encoding", type=_encoding, help="of text files that are not UTF-8")
+    if negative:
+        group.add_argument("--negative-prompt", metavar="TEXT", help="what guidance steers from")
 
 
 def _model(args: Namespace, pixels: bool) -> ImageModel:
@@ -110,3 +113,13 @@ def sampling(args: Namespace, model: ImageModel) -> dict[str, Any]:
         "top_k": model.top_k if args.top_k is None else args.top_k,
         "top_p": args.top_p,
     }
+
+
+def negative_prompt(args: Namespace, model: ImageModel) -> str | None:
+    """None where it has no effect."""
+    given = (args.negative_prompt or "").strip() or None
+    model.check_negative(given)
+    if given and sampling(args, model)["cfg_scale"] == 1:
+        warnings.warn("--negative-prompt has no effect under --cfg 1", stacklevel=1)
+        return None
+    return given

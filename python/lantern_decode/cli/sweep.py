@@ -1,14 +1,17 @@
 """Measure speed against quality over a grid of drafts and rules. Resumes if it was stopped."""
 
-import functools
 import itertools
+import sys
 import warnings
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from torch import Tensor
+from tqdm import tqdm
 
+from .. import drafters
 from ..decoder import Decoder
+from ..engine.request import Request
 from ..evaluation import charts, quality, report, rows, timing
 from ..evaluation.ambiguity import top_probabilities
 from ..evaluation.quality import Metric
@@ -21,6 +24,8 @@ from .progress import image_progress
 
 _OUTPUTS = ("sweep.*", "ambiguity.png", "acceptance.png", "rows/*")
 _PLAIN = Method()
+
+Metrics = dict[str, Metric]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -37,12 +42,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _grid(args: Namespace, available: Methods, trees: list[object]) -> list[Method]:
     """Plain decoding, then every combination of the flags that makes a difference."""
-    lists = {name: getattr(args, name) or [None] for name in ("k", "ratio", "window")}
+    lists = {name: getattr(args, name) or [None] for name in methods.FLAGS}
     lists |= {"delta": args.delta or [0.1, 0.4], "tree": trees}
-    lists["draft"] = args.draft or (["dynamic", "static"] if args.drafter else []) + ["jacobi"]
-    lists["rule"] = args.rule or list(methods.RULES)
+    runnable = [n for n in drafters.NAMES if args.drafter or n not in drafters.NEED_A_NETWORK]
+    lists |= {"draft": args.draft or runnable, "rule": args.rule or list(methods.RULES)}
     points = (dict(zip(lists, point, strict=True)) for point in itertools.product(*lists.values()))
     grid = list(dict.fromkeys([_PLAIN, *(available.choose(**point) for point in points)]))
+    if "exact" in lists["rule"] or not args.draft:  # otherwise recall's own refusal says why not
+        grid = [method for method in grid if method.draft != "recall" or method.rule == "exact"]
     for method in grid:
         available.decoder(method)  # a bad setting should not wait for its row
     for flag in methods.unused_flags(args, grid):
@@ -56,19 +63,17 @@ class _Sweep:
     def __init__(self, args: Namespace, available: Methods, chosen: list[int | str]) -> None:
         self.args, self.available, self.model = args, available, available.model
         self.prompts, self.folder = chosen, args.out / "rows"
+        self.negative = options.negative_prompt(args, self.model)
+        self.requests = [Request(prompt, negative_prompt=self.negative) for prompt in chosen]
+        self.baseline = available.decoder(_PLAIN)
 
-    @functools.cached_property
-    def _baseline(self) -> Decoder:
-        return self.available.decoder(_PLAIN)
-
-    def _draw(self, method: Method, seed: int, path: Path) -> timing.Drawn:
-        plain = method == _PLAIN
-        decoder = self._baseline if plain else self.available.decoder(method)
-        with image_progress(len(self.prompts), self.model.length, name=path.stem) as progress:
+    def _draw(self, decoder: Decoder, seed: int, path: Path) -> timing.Drawn:
+        rival = None if decoder is self.baseline else self.baseline
+        count, hidden = len(self.prompts), runs.rank_and_size()[0] > 0
+        with image_progress(count, self.model.length, name=path.stem, hidden=hidden) as progress:
             drawn = timing.draw(
-                self.model, decoder, self.prompts, seed, self.args.batch_size,
-                None if plain else self._baseline, progress,
-            )  # fmt: skip
+                self.model, decoder, self.requests, seed, self.args.batch_size, rival, progress
+            )
         files.write_tensors(path.with_suffix(".safetensors"), {"tokens": drawn.tokens})
         return drawn
 
@@ -76,60 +81,65 @@ class _Sweep:
         """From other seeds than the rows', so that plain against plain shows the noise."""
         path = self.folder / "reference-tokens.safetensors"
         if not path.exists():
-            self._draw(_PLAIN, self.args.seed + len(self.prompts), path)
+            self._draw(self.baseline, self.args.seed + len(self.prompts), path)
         return checkpoints.read_file(path)["tokens"]
 
     def _new_row(self, method: Method, path: Path) -> Row:
-        drawn = self._draw(method, self.args.seed, path)
+        decoder = self.baseline if method == _PLAIN else self.available.decoder(method)
+        drawn = self._draw(decoder, self.args.seed, path)
         if method == _PLAIN:
             scale = self.available.sampling["cfg_scale"]
-            top = top_probabilities(self.model, self.prompts[:64], drawn.tokens[:64], scale)
+            top = top_probabilities(self.model, self.requests[:64], drawn.tokens[:64], scale)
             charts.ambiguity(self.args.out / "ambiguity.png", top)
         row = Row(method._asdict(), drawn.figures(), {}, drawn.by_depth(), drawn.by_cell())
+        if choice := decoder.calibrate(self.requests[: self.args.batch_size]):
+            row.nodes_chosen = choice.nodes
         files.write_json(path, row.stored())
         return row
 
-    def _complete(
-        self, method: Method, path: Path, row: Row | None, metrics: dict[str, Metric]
-    ) -> Row:
+    def _complete(self, method: Method, path: Path, row: Row | None, metrics: Metrics) -> None:
         """Draws the row if it is new, and measures what it lacks."""
         tokens = path.with_suffix(".safetensors")
-        stale = {n: m for n, m in metrics.items() if row is None or row.metrics.get(n) != m.key}
-        if row is None or (stale and not tokens.exists()):
+        if row is None or (_stale(row, metrics) and not tokens.exists()):
             row = self._new_row(method, path)
-            stale = metrics
-        if stale:
+        if stale := _stale(row, metrics):
             pictures = quality.pictures_of(self.model, checkpoints.read_file(tokens)["tokens"])
             row.figures |= quality.measure(list(stale.values()), pictures, self.prompts)
             row.metrics |= {name: metric.key for name, metric in stale.items()}
             files.write_json(path, row.stored())
-        return row
 
-    def fill(self, grid: list[Method], metrics: dict[str, Metric]) -> list[Row]:
-        """The rows of `grid`, and those that earlier grids left in the folder."""
+    def fill(self, grid: list[Method], metrics: Metrics) -> int:
+        """This process's share of `grid` and of earlier grids' rows. Returns how many failed."""
         self.folder.mkdir(exist_ok=True)
-        earlier = rows.read_all(self.folder)
+        earlier, failed = rows.read_all(self.folder), 0
         paths = {Method.from_settings(row.method): path for path, row in earlier.items()}
-        table = []
-        for method in dict.fromkeys([*grid, *paths]):
+        others = [m for m, path in paths.items() if path.with_suffix(".safetensors").exists()]
+        rank, size = runs.rank_and_size()
+        for method in [*grid, *(m for m in others if m not in grid)][rank::size]:
             name = "-".join(x.partition("@")[0] for x in (method.draft, method.rule))
             path = paths.get(method, self.folder / f"{name}-{runs.digest(method)[:8]}.json")
-            if method in grid or path.with_suffix(".safetensors").exists():
-                table.append(self._complete(method, path, earlier.get(path), metrics))
-            else:
-                table.append(_without_stale(earlier[path], metrics))
-        return report.in_order(table)
+            try:
+                self._complete(method, path, earlier.get(path), metrics)
+            except timing.Fault as fault:
+                if method == _PLAIN:
+                    raise
+                tqdm.write(f"row {path.stem}: {fault}", file=sys.stderr)
+                failed += 1
+        return failed
 
 
-def _without_stale(row: Row, metrics: dict[str, Metric]) -> Row:
-    """A row without tokens cannot be measured again, and must not show another metric's figures."""
-    stale = [metric for name, metric in metrics.items() if row.metrics.get(name) != metric.key]
-    for column in (column for metric in stale for column in metric.columns):
-        row.figures.pop(column, None)
-    return row
+def _stale(row: Row, metrics: Metrics) -> Metrics:
+    return {name: metric for name, metric in metrics.items() if row.metrics.get(name) != metric.key}
 
 
-def _report(args: Namespace, table: list[Row]) -> None:
+def _report(args: Namespace, metrics: Metrics) -> None:
+    """Under torchrun each process reports the rows that are there, and the last has them all."""
+    table = report.in_order(list(rows.read_all(args.out / "rows").values()))
+    for row in table:  # one without tokens must not show an earlier metric's figures as this one's
+        for column in (c for metric in _stale(row, metrics).values() for c in metric.columns):
+            row.figures.pop(column, None)
+    if not table or table[0].method["draft"] != "none" or "distance" not in table[0].figures:
+        return
     distance = "FID" if args.features == "inception" else "FD"
     text = report.table(table, distance)
     files.write_text(args.out / "sweep.md", text)
@@ -142,8 +152,6 @@ def _report(args: Namespace, table: list[Row]) -> None:
 def run(args: Namespace) -> None:
     if args.count < 2:
         raise ValueError("--count must be at least 2 for a Fréchet distance")
-    if runs.rank_and_size()[1] > 1:
-        raise ValueError("a sweep times one device; run it without torchrun")
     for module in ("matplotlib", "torchmetrics"):
         need(module, "sweep")
     references = images.find(args.reference) if args.reference else []
@@ -171,6 +179,7 @@ def run(args: Namespace) -> None:
     settings |= {flag: getattr(args, flag) for flag in ("count", "seed", "batch_size")}
     settings |= {"device": model.device.type, "prompts": runs.digest(sweep.prompts)}
     settings |= {"choice": "first" if first else None, "reference": contents}
+    settings["negative_prompt"] = sweep.negative
 
     def upgrade(old: runs.Settings) -> runs.Settings:
         keys = {name: metric.key for name, metric in metrics.items()}
@@ -179,4 +188,8 @@ def run(args: Namespace) -> None:
     # Real images may replace plain sampling as the reference, but not one another once used.
     used = recorded.get("reference") and (args.out / "rows/reference.safetensors").exists()
     with runs.claim(args.out, settings, _OUTPUTS, upgrade, () if used else ["reference"]):
-        _report(args, sweep.fill(grid, metrics))
+        failed = sweep.fill(grid, metrics)
+        with runs.lock(args.out):
+            _report(args, metrics)
+    if failed:
+        runs.fail_after_the_others(args.out, f"{failed} of the rows failed, as listed above")

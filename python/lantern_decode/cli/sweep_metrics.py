@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from ..evaluation import features, quality
@@ -45,6 +46,10 @@ def choose(
 
     @functools.cache
     def reference() -> Tensor:
+        with FileLock(cache.with_name(".lock")):  # under torchrun, the first to need it makes it
+            return read_or_make()
+
+    def read_or_make() -> Tensor:
         if cache.exists():
             found = checkpoints.read_file(cache)["features"]
             if checkpoints.read_metadata(cache).get("key") == key:

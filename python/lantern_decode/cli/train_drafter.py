@@ -16,7 +16,7 @@ from ..models.base import ImageModel
 from ..training import token_set
 from ..training.labelling import label_images
 from ..training.trainer import Recipe, Trainer
-from . import format1, identity, options
+from . import check, format1, identity, options
 
 _TRAINED = ("*.safetensors", "*.bin", "config.json", "resume.pt", "history.jsonl")
 _OUTPUTS = (*_TRAINED, "tokens/*")
@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add, source = parser.add_argument, parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--images", type=Path, metavar="DIR", help="with labels or captions")
     source.add_argument("--samples", type=options.positive, help="how many the model should draw")
-    options.add_prompts(parser)
+    options.add_prompts(parser, negative=False)
     add("--out", type=Path, required=True, metavar="DIR", help="pass this as --drafter afterwards")
     add("--epochs", type=options.positive, default=20, help="default: 20")
     add("--batch-size", type=options.positive, default=16, help="for each process (default: 16)")
@@ -58,6 +58,7 @@ def _from_samples(args: Namespace, model: ImageModel, listed: list[int | str]) -
     first = format1.chose_from_the_first(runs.recorded(args.out, _OUTPUTS))
     chosen = (prompts.cycle if first else prompts.spread)(listed, args.samples)
     sampling = options.sampling(args, model)
+    check.before_generating(model, pools=False)
     # Speculation trades arithmetic for steps, and a large batch has no arithmetic to spare.
     decoder = Decoder(model, draft="none", **sampling)
     source = token_set.from_samples(decoder, chosen, args.seed, 4 * args.batch_size)
@@ -108,8 +109,10 @@ def run(args: Namespace) -> None:
         return format1.train_drafter(old, settings, model, args.out, listed)
 
     with runs.claim(args.out, settings, _OUTPUTS, upgrade, unused):
-        token_set.write(args.out / "tokens", count, data.source)
+        skipped = token_set.write(args.out / "tokens", count, data.source)
         del data  # and the decoder's cache with it
         best = _train(args, model, count, recipe)
     if rank == 0:
         print(f"the drafter in {args.out} has a held-out top-3 accuracy of {best:.3f}")
+    if skipped and args.samples:
+        runs.fail_after_the_others(args.out, f"it was trained without {skipped} failed samples")

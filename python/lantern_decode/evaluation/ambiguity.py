@@ -7,18 +7,19 @@ from torch import Tensor
 
 import lantern_kernels as lk
 
-from ..models.base import ImageModel, Prompt
+from ..engine.request import Request
+from ..models.base import ImageModel
 
 
 @torch.no_grad()
 def top_probabilities(
-    model: ImageModel, prompts: Sequence[Prompt], images: Tensor, cfg_scale: float
+    model: ImageModel, requests: Sequence[Request], images: Tensor, cfg_scale: float
 ) -> Tensor:
     """[images,length,2]: the guided probability of the top token, and of the top ten together."""
     index, found = torch.arange(model.length, device=model.device)[None], []
-    for prompt, image in zip(prompts, images, strict=True):
+    for request, image in zip(requests, images, strict=True):
         tokens = image[:-1].repeat(2, 1).to(model.device, torch.int64)
-        states = model.states(model.condition([prompt]), tokens)
+        states = model.states(model.condition([request.prompt], [request.negative_prompt]), tokens)
         cond, uncond = model.head(states[:, -model.length :], index)
         p = lk.distribution(cond, uncond_logits=uncond, cfg_scale=cfg_scale)
         top = p.topk(min(10, model.vocabulary)).values

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..extras import need
-from .report import save_figure, setting
+from .report import save_figure, setting, shown
 from .rows import Row
 
 _SHAPES = ("drafter", "nodes", "window", "tree", "depth", "beam", "k")
@@ -29,7 +29,9 @@ def _shape(row: Row, rows: Sequence[Row]) -> str:
     """The settings that tell it from other rows of its draft and rule."""
     like = [r for r in rows if all(r.method[key] == row.method[key] for key in ("draft", "rule"))]
     varied = [name for name in _SHAPES if len({setting(r, name) for r in like}) > 1]
-    return ", ".join(f"{name} {setting(row, name) or 'default'}" for name in varied)
+    words = (f"{name} {shown(row, name, rows) or 'default'}" for name in varied)
+    plainer = {"drafter yes": "drafter", "drafter default": "no drafter"}
+    return ", ".join(plainer.get(word, word) for word in words)
 
 
 def _join(*parts: str) -> str:
@@ -55,12 +57,13 @@ def trade_off(path: Path, rows: list[Row], distance: str) -> None:
     """A line joins the budgets of one method in rising order, or the sizes of an exact one."""
     rows = [row for row in rows if {"distance", "speed_up"} <= row.figures.keys()]
     drafts, rules = (list(dict.fromkeys(r.method[key] for r in rows)) for key in ("draft", "rule"))
-    figure = _figure(12, 5)
+    figure = _figure(13, 6)
     axes = figure.subplots(1, 2, sharey=True)
     names = {"tokens_a_step": "tokens a step", "speed_up": "speed-up over plain decoding"}
     lines: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
-        lines.setdefault((_kind(row), _budget(row) and _shape(row, rows)), []).append(row)
+        fixed = _shape(row, rows) if _budget(row) else setting(row, "drafter")
+        lines.setdefault((_kind(row), fixed), []).append(row)
     for axis, (x, name) in zip(axes, names.items(), strict=True):
         floor, error = rows[0].figures["distance"]
         axis.axhspan(floor - (error or 0), floor + (error or 0), color="0.92")
@@ -68,11 +71,13 @@ def trade_off(path: Path, rows: list[Row], distance: str) -> None:
         for (kind, _), series in lines.items():
             draft, rule = (series[0].method[key] for key in ("draft", "rule"))
             style = {"color": f"C{rules.index(rule)}", "marker": _MARKERS[drafts.index(draft) % 12]}
-            labels = [_join(_budget(row), _shape(row, rows)) for row in series]
+            labels = [_budget(row) or _shape(row, rows) for row in series]
+            if _budget(series[-1]):  # the line has one shape, so it is named once
+                labels[-1] = _join(labels[-1], _shape(series[-1], rows))
             _draw_series(axis, x, series, labels, **style)
             axis.lines[-1].set_label(kind)
         axis.set(xlabel=name)
-        axis.margins(x=0.1)
+        axis.margins(x=0.15)
     axes[0].set(ylabel=f"{distance} (lower is better)")
     handles, labels = axes[0].get_legend_handles_labels()
     named = dict(zip(labels, handles, strict=True))
@@ -98,14 +103,14 @@ def acceptance(path: Path, rows: list[Row]) -> None:
         style = {"color": f"C{number % 10}", "linestyle": ("-", "--", ":", "-.")[number // 10 % 4]}
         depths = range(1, len(row.by_depth) + 1)
         depth.plot(depths, row.by_depth, marker=".", label=_join(_kind(row), detail), **style)
-        shown = cell.imshow(row.by_cell, vmin=0, vmax=1)
+        picture = cell.imshow(row.by_cell, vmin=0, vmax=1)
         cell.set_title(f"{_kind(row)}\n{detail}", fontsize=7)
     deepest = max(sum(share >= 0.01 for share in row.by_depth) for row in rows)
     depth.set(xlabel="depth of the draft", ylabel="share of steps that accept it")
     depth.set(xlim=(0.7, deepest + 1.3), ylim=(0, 1))
     depth.xaxis.get_major_locator().set_params(integer=True)
     depth.legend(fontsize=7, ncols=1 + len(rows) // 20, loc="upper right")
-    right.colorbar(shown, ax=maps, shrink=0.6, label="share of tokens that were accepted drafts")
+    right.colorbar(picture, ax=maps, shrink=0.6, label="share of tokens that were accepted drafts")
     save_figure(figure, path)
 
 

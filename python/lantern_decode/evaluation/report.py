@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,19 @@ def setting(row: Row, name: str) -> str:
     if name == "tree" and value:
         paths = json.dumps(value, separators=(",", ":"))
         return paths if len(paths) <= 24 else f"{len(value)} drafts ({runs.digest(value)[:4]})"
+    if value == "auto" and row.nodes_chosen:
+        return f"auto ({row.nodes_chosen})"
     if name == "drafter" and value:
         return value[:4]
     if name in ("draft", "rule"):
         return str(value).partition("@")[0]  # a user's own is followed by its file's fingerprint
     return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def shown(row: Row, name: str, rows: Sequence[Row]) -> str:
+    """`setting`, but the only drafter among `rows` needs no fingerprint."""
+    only = len({other.method.get("drafter") for other in rows} - {None}) == 1
+    return "yes" if name == "drafter" and only and setting(row, name) else setting(row, name)
 
 
 def in_order(rows: list[Row]) -> list[Row]:
@@ -61,14 +70,12 @@ def _figure_names(rows: list[Row]) -> list[str]:
 
 def table(rows: list[Row], distance: str) -> str:
     settings = [name for name in _SETTINGS if any(setting(row, name) for row in rows)]
-    if len({row.method.get("drafter") for row in rows} - {None}) == 1:
-        settings.remove("drafter")
     figures = [n for n in _figure_names(rows) if any(n in row.figures for row in rows)]
     figures.remove("seconds")
     titles = _SETTINGS | _FIGURES | {"distance": distance}
     header = [titles.get(name, name.removeprefix("score_")) for name in settings + figures]
     cells = [
-        [setting(row, name) for name in settings] + [_cell(row.figures.get(n)) for n in figures]
+        [shown(row, name, rows) for name in settings] + [_cell(row.figures.get(n)) for n in figures]
         for row in rows
     ]
     return markdown_table(header, cells)
@@ -77,11 +84,13 @@ def table(rows: list[Row], distance: str) -> str:
 def write_csv(path: Path, rows: list[Row]) -> None:
     text, figures = io.StringIO(), _figure_names(rows)
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*_SETTINGS, *(name + end for name in figures for end in ("", "_error"))])
+    writer.writerow(
+        [*_SETTINGS, "nodes_chosen", *(name + end for name in figures for end in ("", "_error"))]
+    )
     for row in rows:
         method = row.method | {"tree": row.method.get("tree") and json.dumps(row.method["tree"])}
         numbers = [x for name in figures for x in row.figures.get(name, (None, None))]
-        writer.writerow([*map(method.get, _SETTINGS), *numbers])
+        writer.writerow([*map(method.get, _SETTINGS), row.nodes_chosen, *numbers])
     files.write_text(path, text.getvalue())
 
 

@@ -27,6 +27,7 @@ class Row:
     metrics: dict[str, str] = field(default_factory=dict)  # what each was last measured with
     by_depth: list[float] = field(default_factory=list)  # share of steps that accept d + 1 drafts
     by_cell: list[list[float]] = field(default_factory=list)  # share of tokens that were drafts
+    nodes_chosen: int | None = None  # what "auto" took
 
     def stored(self) -> dict[str, Any]:
         return vars(self)

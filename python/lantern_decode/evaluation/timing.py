@@ -7,13 +7,19 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from ..decoder import Decoder, Result
+from ..decoder import Decoder
+from ..engine.request import Request
+from ..engine.result import Result
 from ..models.base import ImageModel, Prompt
 from .rows import Estimate, mean
 
 ROUNDS = 8
 
 Progress = Callable[[int], object] | None
+
+
+class Fault(ValueError):
+    """An image failed. Figures from the others alone would flatter the method."""
 
 
 class Drawn:
@@ -30,9 +36,8 @@ class Drawn:
     def add(self, index: int, result: Result) -> None:
         self.tokens[index] = torch.tensor(result.tokens)
         self.steps[index], self.relaxed[index] = result.steps, result.relaxed
-        accepted = getattr(result, "accepted", [1] * self.model.length)
-        np.add.at(self.emitted, accepted[1:], 1)  # the prompt's pass has no drafts
-        self.last_of_step[np.cumsum(accepted) - 1] += 1
+        np.add.at(self.emitted, result.accepted[1:], 1)  # the prompt's pass has no drafts
+        self.last_of_step[np.cumsum(result.accepted) - 1] += 1
 
     def figures(self) -> dict[str, Estimate]:
         length = self.model.length
@@ -73,7 +78,7 @@ def _rounds(count: int, batch_size: int) -> list[range]:
 def draw(
     model: ImageModel,
     decoder: Decoder,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[Prompt | Request],
     seed: int,
     batch_size: int,
     baseline: Decoder | None = None,
@@ -89,15 +94,15 @@ def draw(
     def seconds_an_image(which: Decoder, indices: range, keep: bool = False) -> float:
         began = time.perf_counter()
         part, first = prompts[indices.start : indices.stop], seed + indices.start
-        made = which.generate(
-            part, seed=first, batch_size=batch_size, progress=progress if keep else None
-        )
-        for index, result in zip(indices, made, strict=True):
+        report = progress if keep else None
+        for result in which.stream(part, seed=first, batch_size=batch_size, progress=report):
+            if result.error is not None:
+                raise Fault(f"image {indices[result.index]} failed: {result.error}")
             if keep:
-                drawn.add(index, result)
+                drawn.add(indices[result.index], result)
         return (time.perf_counter() - began) / len(indices)
 
-    for which in filter(None, (decoder, baseline)):  # compiles and captures off the clock
+    for which in filter(None, (decoder, baseline)):  # compiles, captures and tunes off the clock
         seconds_an_image(which, one_batch)
     before = seconds_an_image(baseline, one_batch) if baseline else 0
     for indices in _rounds(len(prompts), batch_size):

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..decoder import Result
+from ..engine.result import Result
 from . import files, images, runs
 
 OUTPUTS = ("results.jsonl", "[0-9][0-9][0-9][0-9][0-9]*.png", "samples.npz")

@@ -8,10 +8,11 @@ is also how one that run.json lacks is read: a new flag needs no new format if N
 import hashlib
 import json
 import os
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from filelock import FileLock, Timeout
 
@@ -73,6 +74,15 @@ def _in_use(folder: Path) -> bool:
     return False
 
 
+def fail_after_the_others(folder: Path, message: str) -> NoReturn:
+    """torchrun stops every process once one fails, so one that has finished waits for them."""
+    while True:
+        with lock(folder):
+            if not _in_use(folder):
+                raise ValueError(message)
+        time.sleep(1)
+
+
 @contextmanager
 def claim(
     folder: Path,
@@ -80,13 +90,15 @@ def claim(
     outputs: Sequence[str],
     upgrade: Callable[[Settings], Settings],
     unused: Collection[str] = (),
-) -> Iterator[None]:
+    adopted: Collection[str] = (),
+) -> Iterator[Settings]:
     """Starts a run in `folder`, or checks that the one there is the same, and holds the folder.
 
     Args:
         outputs: patterns for what the run writes. Until one exists, any run may take the folder.
         upgrade: turns the settings of a folder in format 1 into today's.
         unused: settings that may still change, because nothing that they decide is written yet.
+        adopted: settings that the first process to come chooses for all. Yields the final ones.
     """
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is not a folder")
@@ -104,6 +116,7 @@ def claim(
             check_same(folder, {"command": stored.get("command")}, {"command": ours["command"]})
             if stored["format"] == 1:
                 theirs = upgrade(stored) | {"format": FORMAT}
+            ours |= {key: theirs.get(key) for key in adopted}
             check_same(folder, theirs, ours, () if shared else unused)
         if stored != ours:
             files.write_json(path, ours)
@@ -114,7 +127,7 @@ def claim(
         except Timeout:
             raise ValueError(f"another process is writing to {folder}; {_ADVICE}") from None
     try:
-        yield
+        yield ours
     finally:
         with lock(folder):
             presence.release()

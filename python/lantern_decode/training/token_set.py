@@ -5,6 +5,7 @@ A shard is a safetensors file: `tokens` int32 [n,length], and in its metadata `f
 """
 
 import json
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -40,8 +41,16 @@ def from_images(
 def from_samples(decoder: Decoder, prompts: Prompts, seed: int, batch_size: int) -> Source:
     def make(indices: range) -> tuple[Prompts, Tensor]:
         chosen = prompts[indices.start : indices.stop]
-        results = decoder.generate(chosen, seed=seed + indices[0], batch_size=batch_size)
-        return chosen, torch.tensor([result.tokens for result in results])
+        stream = decoder.stream(chosen, seed=seed + indices.start, batch_size=batch_size)
+        made = {}
+        for result in stream:
+            if result.error is None:
+                made[result.index] = result.tokens
+            else:
+                tqdm.write(f"skipped sample {indices[result.index]}: {result.error}", sys.stderr)
+        if not made:
+            raise ValueError(f"all of samples {indices.start} to {indices[-1]} failed")
+        return [chosen[i] for i in sorted(made)], torch.tensor([made[i] for i in sorted(made)])
 
     return make
 
@@ -51,20 +60,22 @@ def _shards(folder: Path, count: int) -> dict[Path, range]:
     return {folder / f"{number:06}.safetensors": part for number, part in enumerate(parts)}
 
 
-def write(folder: Path, count: int, source: Source) -> None:
-    """Writes this rank's share of the shards that are still missing."""
+def write(folder: Path, count: int, source: Source) -> int:
+    """Writes this rank's share of the missing shards. Returns how many images it had to skip."""
     folder.mkdir(exist_ok=True)
     rank, size = runs.rank_and_size()
     mine = [
         item for item in list(_shards(folder, count).items())[rank::size] if not item[0].exists()
     ]
-    total = sum(len(part) for _, part in mine)
+    total = skipped = sum(len(part) for _, part in mine)
     with tqdm(total=total, desc="tokens", unit="image", disable=rank > 0 or not mine) as progress:
         for path, part in mine:
             prompts, tokens = source(part)
             metadata = {"format": str(FORMAT), "prompts": json.dumps(prompts)}
             files.write_tensors(path, {"tokens": tokens.int()}, metadata)
             progress.update(len(part))
+            skipped -= len(prompts)
+    return skipped
 
 
 def read(folder: Path, count: int) -> tuple[Prompts, Tensor]:

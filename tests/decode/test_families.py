@@ -118,6 +118,19 @@ def test_states_equal_transformers(family):
     assert_same_states(family.ours, family.theirs)
 
 
+def test_a_trees_states_equal_each_paths(family):
+    model, paths = family.ours, [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4]]
+    prefix, shape = model.condition(PROMPTS), model.shape
+    tokens, slots = torch.arange(20, device=model.device).view(4, 5) % 16, prefix.embeds.shape[1]
+    cache = prefix.embeds.new_zeros(shape.layers, 2, 4, shape.kv_heads, slots + 5, shape.head_dim)
+    context = Context(prefix.start, prefix.shift, cache)
+    model(prefix.embeds, context)
+    tree, root = lk.Tree([-1, 0, 0, 1, 2]).to(model.device), torch.full_like(prefix.start, slots)
+    found = model(model.embed(tokens), context._replace(tree=tree, root=root))
+    expected = torch.stack([model.states(prefix, tokens[:, path])[:, -1] for path in paths], 1)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("name", "changes"),
     [

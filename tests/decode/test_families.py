@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -21,6 +22,7 @@ from lantern_decode.models.eagle import save_drafter
 from support import families
 from support.families import CODES
 from support.models import drafter_for, step_without_a_host
+from support.upstream import seeded
 
 PROMPTS, CFG = ["a red fox in the snow", "snow"], 3.0
 # What the first release gave for these models. Its run folders identify one by `class` and `bits`.
@@ -326,16 +328,43 @@ def test_what_a_chameleons_name_tells(name, kind, grid, told, family, tmp_path, 
 
 
 @pytest.mark.parametrize("family", ["lumina"], indirect=True)
-def test_luminas_shared_head_norms(family, tmp_path):
+def test_luminas_head_norms_have_a_row_for_each_shard(family, tmp_path):
+    def shard(path):  # the first two heads share one row, and the last two another
+        weights, rows = load_file(path), torch.arange(2.0)[:, None].repeat(1, 8)
+        shared = {key: rows.clone() for key in weights if "q_norm" in key or "k_norm" in key}
+        save_file(weights | shared, tmp_path / "new", {"format": "pt"})
+        (tmp_path / "new").replace(path)
+
     folder = shutil.copytree(family.folder, tmp_path / "Lumina-mGPT")
-    weights = load_file(family.folder / "model.safetensors")
-    weights = {
-        k: v[:1].clone() if "q_norm" in k or "k_norm" in k else v for k, v in weights.items()
-    }
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    model = ld.load_model(folder, dtype=torch.float32, **family.options)
-    results = ld.Decoder(model, cfg_scale=CFG, temperature=0).generate(PROMPTS)
-    assert own_ids(model, results) == family.expected
+    save_drafter(drafter_for(family.ours, head_norm=True), tmp_path, torch.float32)
+    shard(folder / "model.safetensors")
+    shard(tmp_path / "model.safetensors")
+    model = ld.load_model(folder, **family.options)
+    for layer in (*model.layers, *ld.load_drafter(tmp_path, model).layers):
+        for weight in (*layer.q_norm.parameters(), *layer.k_norm.parameters()):
+            assert weight[:, 0].tolist() == [0, 0, 1, 1]
+
+
+def test_only_chameleons_drafters_read_the_prompt(family):
+    model = family.ours
+    prefix = model.condition(PROMPTS)
+    assert torch.equal(prefix.drafter_start, prefix.start)
+    table, tokens = model.drafter_embedding(), torch.arange(model.vocabulary, device=model.device)
+    assert torch.equal(table[model.drafter_ids(tokens)], model.embed(tokens))
+    if family.name in ("anole", "lumina"):  # as LANTERN's do
+        assert torch.equal(table[prefix.drafter_ids], prefix.embeds)
+    else:
+        assert not prefix.drafter_ids.any()
+
+
+@pytest.mark.parametrize("family", ["janus"], indirect=True)
+def test_janus_quantises_on_the_unit_sphere(family):
+    model, vq = family.ours, family.theirs.model.vqmodel
+    codes = F.normalize(vq.quantize.embedding.weight)
+    torch.testing.assert_close(model.codebook().cpu(), codes)
+    pixels = seeded("pixels", (2, 3, 6, 6)) * 6
+    latents = F.normalize(vq.quant_conv(vq.encoder(pixels))).flatten(2).mT
+    assert torch.equal(model.encode(pixels).cpu(), torch.cdist(latents, codes).argmin(-1))
 
 
 @pytest.mark.parametrize("family", ["anole"], indirect=True)

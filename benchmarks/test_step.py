@@ -3,59 +3,137 @@
 A CPU runs the same code at a smaller shape, which the table's title gives.
 """
 
+import functools
+import statistics
+import time
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 import lantern_decode as ld
 import lantern_kernels as lk
-from lantern_decode import demo, drafters
-from lantern_decode.models.base import Shape
-from lantern_decode.models.eagle import Eagle
-from lantern_decode.models.llamagen import LlamaGen
+import stepping
+from lantern_decode import demo
+from lantern_decode.models.layers import Linear
+from lantern_kernels.ops.layers import linear
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+llamagen = functools.lru_cache(2)(stepping.llamagen)
 
 
-def time_a_step(decoder, prompt, timed, table, device, held):
-    """At the middle of an image. `held` are the weights, to be set against the memory in use."""
-    if device.type == "cuda":
+@pytest.fixture(scope="module", autouse=True)
+def free_the_models():
+    yield
+    llamagen.cache_clear()
+
+
+@torch.no_grad()
+def middle_step(decoder, prompt):
+    """The batch, and a step that always starts from the middle of the image."""
+    batch, step = stepping.one_image(decoder, prompt)
+    batch.cache.normal_()  # untouched memory would all be one page, and quick to read
+    middle = batch.model.length // 2
+    root = batch.root + middle - batch.count
+
+    def again():
+        batch.count.fill_(middle)
+        batch.root.copy_(root)
+        step()
+
+    return batch, again
+
+
+def time_a_step(decoder, prompt, timed, table, row, column="a step", held=()):
+    """`held` are the networks, whose weights are set against a GPU's memory in use."""
+    device, notes = decoder._model.device, {}
+    batch, step = middle_step(decoder, prompt)
+    if device.type == "cuda" and held:
         torch.cuda.reset_peak_memory_stats()
-    model = decoder._model
-    with torch.no_grad():
-        prefix = model.condition([prompt])
-        loop = decoder._loop_for(1, prefix)
-        loop.prefill(prefix, [0])
-
-    def step():
-        loop.batch.count.fill_(model.length // 2)
-        loop.step()
-
-    notes = {}
-    if device.type == "cuda":
-        replay = lk.capture(step, device)
-        replay(), replay()
-        needed = loop.cache.data.nbytes + sum(
-            w.nbytes for m in held for w in m.state_dict().values()
-        )
-        notes["MB above weights and cache"] = round(
-            (torch.cuda.max_memory_allocated() - needed) / 1e6
-        )
+        with torch.no_grad():
+            replay = lk.capture(step, device)
+            replay(), replay()
+        needed = batch.cache.nbytes + sum(w.nbytes for m in held for w in m.state_dict().values())
+        above = torch.cuda.max_memory_allocated() - needed
+        notes["MB above weights and cache"] = round(above / 1e6)
     mode = "graph" if device.type == "cuda" else "eager"
-    timed([step], table, decoder.draft, "a step", mode, repeat=4, **notes)
-    assert not loop.batch.status.any()
+    timed([step], table, row, column, mode, repeat=4, **notes)
+    assert not batch.status.any()
 
 
-@pytest.mark.parametrize("draft", drafters.NAMES)
-def test_llamagen(draft, timed, device):
-    torch.manual_seed(0)
-    name, shape, dtype = "XL", Shape(36, 20, 20, 64, 1280, 3584), torch.bfloat16
-    if device.type == "cpu":
-        name, shape, dtype = "B", Shape(12, 12, 12, 64, 768, 2048), torch.float32
-    with device:
-        model, network = LlamaGen(shape, 16384, 16).to(dtype), Eagle(shape, 16384).to(dtype)
-        rule = lk.Lantern((torch.arange(16384)[:, None] + torch.arange(1, 1001)).int() % 16384, 0.4)
-        caption = torch.randn(120, 2048)
-    decoder = ld.Decoder(model, network, draft=draft, rule=rule)
-    table = f"LlamaGen-{name}'s shape: one captioned image with CFG, Lantern"
-    time_a_step(decoder, caption, timed, table, device, [model, network])
+@pytest.mark.parametrize("name", stepping.DRAFTS)
+def test_each_draft(name, timed, device):
+    size = "XL" if device.type == "cuda" else "B"
+    model, network, caption = llamagen(size, device, torch.bfloat16)
+    decoder = stepping.decoder_for(name, model, network)
+    table = f"LlamaGen-{size}'s shape in bf16: one captioned image with CFG"
+    row = f"{name} (nodes: {max(decoder._methods)})"
+    time_a_step(decoder, caption, timed, table, row, held=[model, network])
+
+
+def products(model, multiply, prepare=lambda weight: weight):
+    """The model's matrix products alone, for the two rows of a guided image."""
+    weights = [m.weight.detach() for m in model.modules() if isinstance(m, Linear)]
+    pairs = [(torch.randn(2, w.shape[1]).to(w), prepare(w)) for w in weights]
+    return lambda: [multiply(x, weight) for x, weight in pairs]
+
+
+def packed_products(model):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    ops = torch.ops.mkldnn
+    return products(
+        model,
+        lambda x, weight: ops._linear_pointwise(x, weight, None, "none", [], ""),
+        lambda weight: ops._reorder_linear_weight(weight, 2),
+    )
+
+
+@torch.no_grad()
+def ratio(work, baseline):
+    """The median over turns that run both, since a shared CPU's speed drifts."""
+
+    def seconds(call):
+        began = time.perf_counter()
+        call()
+        return time.perf_counter() - began
+
+    return statistics.median(seconds(work) / seconds(baseline) for _ in range(7))
+
+
+BESIDE_THE_PRODUCTS = [
+    ("F.linear's products", "fp32"),
+    ("F.linear's products", "bf16"),
+    ("oneDNN's packed products", "fp32"),
+    ("our products", "fp32"),
+    ("our products", "bf16"),
+    ("our whole plain step", "fp32"),
+    ("our whole plain step", "bf16"),
+]
+
+
+@pytest.mark.parametrize(("row", "dtype"), BESIDE_THE_PRODUCTS)
+def test_a_cpu_step_beside_the_bare_products(row, dtype, timed, device, usable):
+    usable("cpu")
+    model, _, caption = llamagen("B", device, DTYPES[dtype])
+    work = {
+        "F.linear's products": lambda: products(model, F.linear),
+        "oneDNN's packed products": lambda: packed_products(model),
+        "our products": lambda: products(model, linear),
+        "our whole plain step": lambda: middle_step(ld.Decoder(model, draft="none"), caption)[1],
+    }[row]()
+    share = ratio(work, products(llamagen("B", device, torch.float32)[0], F.linear))
+    table = "LlamaGen-B's shape on a CPU: a plain step with CFG, beside its matrix products"
+    timed([work] * 2, table, row, dtype, **{"of F.linear in fp32": round(share, 2)})
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 4, 8, 16, 32])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_cost_of_nodes(dtype, nodes, timed, device):
+    model, _, caption = llamagen("B", device, DTYPES[dtype])
+    decoder = ld.Decoder(model, draft="recall", nodes=nodes)
+    table = "LlamaGen-B's shape: a step of the recall draft with CFG, by its nodes"
+    time_a_step(decoder, caption, timed, table, dtype, str(nodes))
 
 
 @pytest.mark.parametrize("draft", ["transformers' generate", "none", "jacobi"])
@@ -70,11 +148,11 @@ def test_janus(draft, timed, device, tmp_path):
     with device:
         theirs = families.janus(tmp_path, dict(zip(keys, sizes, strict=True)), 16384, grid)
     theirs, table = theirs.to(dtype).eval(), f"{name}: one image with CFG"
-    if draft in drafters.NAMES:
+    if draft != "transformers' generate":
         theirs.save_pretrained(tmp_path)
         del theirs
         model = ld.load_model(tmp_path, device=device, dtype=dtype)
-        time_a_step(ld.Decoder(model, draft=draft), "a red fox", timed, table, device, [model])
+        time_a_step(ld.Decoder(model, draft=draft), "a red fox", timed, table, draft)
         return
     ids = torch.tensor([[0, 3, 6, 7, 8, 4, 5]], device=device)
     options = {"guidance_scale": 5, "do_sample": True}
@@ -87,17 +165,19 @@ def test_janus(draft, timed, device, tmp_path):
     )
 
 
-@pytest.mark.parametrize("batch", [1, 10])
-@pytest.mark.parametrize("draft", drafters.NAMES)
-def test_a_trained_model(draft, batch, timed, device):
+@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("name", stepping.DRAFTS)
+def test_a_trained_model(name, batch, timed, device):
+    draft, has_network, _ = stepping.DRAFTS[name]
     model = ld.load_model(demo.MODEL, device=device)
-    decoder = ld.Decoder(
-        model, ld.load_drafter(demo.DRAFTER, model), draft=draft, cfg_scale=demo.CFG_SCALE
-    )
+    network = ld.load_drafter(demo.DRAFTER, model) if has_network else None
+    decoder = ld.Decoder(model, network, draft=draft, cfg_scale=demo.CFG_SCALE)
+
+    labels = [0, 3, 7, 8]
 
     def generate():
-        return decoder.generate(range(10), batch_size=batch)
+        return decoder.generate(labels, batch_size=batch)
 
-    notes = {"tokens a step": round(10 * model.length / sum(r.steps for r in generate()), 2)}
+    notes = {"tokens a step": round(4 * model.length / sum(r.steps for r in generate()), 2)}
     table = "the demo model, end to end: time for an image, exact rule"
-    timed([generate], table, draft, f"batch of {batch}", per=10, **notes)
+    timed([generate], table, name, f"batch of {batch}", per=4, **notes)

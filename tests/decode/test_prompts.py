@@ -133,6 +133,8 @@ def test_an_encoding_that_cannot_be_known(tmp_path):
     assert read_prompts(tmp_path / "p.csv", encoding="mac_roman") == ["a café"]
     with pytest.raises(ValueError, match="line 2"):
         read_prompts(tmp_path / "p.csv", encoding="utf-8")
+    (tmp_path / "p.csv").write_text("id,prompt\n1,a café", "utf-8-sig")  # a mark is not overruled
+    assert read_prompts(tmp_path / "p.csv", encoding="mac_roman") == ["a café"]
 
 
 @pytest.mark.parametrize(

@@ -47,14 +47,19 @@ def find(folder: Path) -> list[Path]:
     return sorted(found)
 
 
+def square(image: Image.Image, side: int) -> Image.Image:
+    """The central square in RGB, turned upright."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # `convert` would clip these to white
+        image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
+    return ImageOps.fit(image.convert("RGB"), (side, side), Image.Resampling.BICUBIC)
+
+
 def read(path: Path, side: int) -> Image.Image | None:
-    """The central square in RGB. A file that cannot be read is named, and gives None."""
+    """Its `square`. A file that cannot be read is named, and gives None."""
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I;16"):  # `convert` would clip these to white
-                image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
-            return ImageOps.fit(image.convert("RGB"), (side, side), Image.Resampling.BICUBIC)
+            return square(file, side)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         tqdm.write(f"skipped {path}: {error}", file=sys.stderr)
         return None

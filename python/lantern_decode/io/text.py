@@ -33,10 +33,12 @@ def _guess(data: bytes) -> str:
     return "utf-8" if whole >= broken or (whole and guess == _WESTERN) else guess
 
 
-def _known(data: bytes) -> str | None:
+def _known(data: bytes, given: str | None) -> str | None:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding
+    if given:
+        return given
     try:
         return None if "\0" in data.decode("utf-8").rstrip("\0") else "utf-8"
     except UnicodeDecodeError:
@@ -51,7 +53,7 @@ def _tidy(text: str) -> str:
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The text, with \\n for line ends. An encoding that had to be guessed gets a warning."""
     data = path.read_bytes()
-    known = encoding or _known(data)
+    known = _known(data, encoding)
     encoding = known or _guess(data)
     text = _tidy(data.decode(encoding, "replace"))
     if re.search(r"[\x00-\x08\x0e-\x1a]", text):

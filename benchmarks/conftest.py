@@ -1,16 +1,18 @@
 """One way to time everything, so that rows of a table can be compared."""
 
 import os
+import time
 
 import pytest
 import torch
 
 import lantern_kernels as lk
+import ratios
 from lantern_kernels import backends
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 GRAPH_CALLS = 48  # in one replay, which makes the replay's own launch and wait negligible
-LINES = []
+CELLS = []
 
 
 @pytest.fixture
@@ -35,6 +37,12 @@ def _wait():
         torch.cuda.synchronize()
 
 
+def _rounds(seconds):
+    """For a round of about this length. On a CPU each row gets about a second."""
+    usual = 15 if DEVICE.type == "cuda" else max(3, min(200, int(1 / seconds)))
+    return int(os.environ.get("LANTERN_ROUNDS", usual))
+
+
 @pytest.fixture
 def timed(benchmark):
     """`timed(calls, table, row, column, mode)` times one of `calls`, which differ only in inputs.
@@ -55,7 +63,9 @@ def timed(benchmark):
                     _wait()
 
         with torch.no_grad():
+            began = time.perf_counter()
             calls[0]()
+            rounds = _rounds(count * (time.perf_counter() - began))
             if DEVICE.type == "cuda":
                 torch.cuda.reset_peak_memory_stats()
                 before = torch.cuda.memory_allocated()
@@ -66,19 +76,25 @@ def timed(benchmark):
             benchmark.pedantic(
                 work if mode == "host" else lambda: (work(), _wait()),
                 setup=_wait,
-                rounds=int(os.environ.get("LANTERN_ROUNDS", 15 if DEVICE.type == "cuda" else 3)),
+                rounds=rounds,
                 warmup_rounds=2 if DEVICE.type == "cuda" else 0,
             )
         if benchmark.stats:
             microseconds = 1e6 * benchmark.stats.stats.median / count / per
             cell = {"table": table, "row": f"{row}, {mode}", "column": column, "us": microseconds}
             benchmark.extra_info.update(cell | {"notes": notes})
-            LINES.append(f"{table} | {cell['row']} | {column}: {microseconds:,.1f} us {notes}")
+            CELLS.append(benchmark.extra_info)
 
     return run
 
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.section("median time of one call")
-    for line in LINES:
-        terminalreporter.write_line(line)
+    for title, cells in ratios.tables_of(CELLS).items():
+        for row, columns in cells.items():
+            for column, cell in columns.items():
+                figures = f"{cell['us']:,.1f} us {cell['notes'] or ''}"
+                terminalreporter.write_line(f"{title} | {row} | {column}: {figures}")
+        for row, columns in ratios.ratios(cells).items():
+            figures = "; ".join(f"{column}: {ratios.text(x)}" for column, x in columns.items())
+            terminalreporter.write_line(f"{title} | {row} | {figures}")

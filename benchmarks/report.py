@@ -3,32 +3,30 @@
 python benchmarks/report.py [pytest's arguments]
 """
 
-import importlib.metadata
 import json
-import platform
 import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from matplotlib.figure import Figure
 
+import ratios
 from lantern_decode.evaluation.report import markdown_table, save_figure
 from lantern_decode.io import files
+from lantern_kernels.selfcheck.report import find_device, hardware, versions
+from ratios import Cells
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ("torch", "triton", "transformers", "flashinfer-python", "sgl-kernel")
-Cells = dict[str, dict[str, dict[str, Any]]]  # by row, then by column
 
 METHOD = """\
 Every figure is from one run of `python benchmarks/report.py`, which wrote this page. Times are
 medians, in µs for one call, over rotating inputs. *eager* is wall clock with a wait after each
-call, *graph* is a CUDA graph of many calls, and *host* leaves out the wait. [Speed](speed.md)
-describes the workloads and the targets."""
+call, *graph* is a CUDA graph of many calls, and *host* leaves out the wait. A row with ×
+says how many times as fast the first method is. [Speed](speed.md) describes the workloads."""
 
 
 def bandwidth() -> float:
@@ -43,22 +41,13 @@ def bandwidth() -> float:
     return 2 * source.nbytes / min(times)
 
 
-def versions() -> str:
-    installed = {
-        d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()
-    }
-    found = [f"{name} {installed[name]}" for name in PACKAGES if name in installed]
-    return ", ".join([f"Python {platform.python_version()}", *found])
-
-
 def collect(results: list[dict[str, Any]], rate: float | None) -> dict[str, Cells]:
-    tables: dict[str, Cells] = defaultdict(lambda: defaultdict(dict))
-    for cell in (result["extra_info"] for result in results):
-        cells = tables[cell["table"]]
-        cells[cell["row"]][cell["column"]] = cell
+    measured = [result["extra_info"] for result in results]
+    tables = ratios.tables_of(measured)
+    for cell in measured:
         if (size := cell["notes"].pop("bytes", None)) and rate:
             floor = f"floor: reading its bytes at the {rate / 1e12:.2f} TB/s of a copy"
-            cells[floor][cell["column"]] = {"us": 1e6 * size / rate, "notes": {}}
+            tables[cell["table"]][floor][cell["column"]] = {"us": 1e6 * size / rate, "notes": {}}
     return tables
 
 
@@ -77,6 +66,8 @@ def markdown(title: str, cells: Cells) -> str:
 
     columns = columns_of(cells)
     rows = [[name, *(text(row.get(column)) for column in columns)] for name, row in cells.items()]
+    for name, row in ratios.ratios(cells).items():
+        rows.append([name, *(f"**{ratios.text(row[x])}**" if x in row else "" for x in columns)])
     return f"## {title}\n\n" + markdown_table(["µs", *columns], rows)
 
 
@@ -99,20 +90,16 @@ def chart(path: Path, tables: dict[str, Cells]) -> None:
 def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "results.json")
-        command = [sys.executable, "-m", "pytest", "benchmarks", f"--benchmark-json={saved}"]
+        # -P, or the checkout's unbuilt source would hide the installed package and its extensions.
+        command = [sys.executable, "-P", "-m", "pytest", "benchmarks", f"--benchmark-json={saved}"]
         status = subprocess.run([*command, *sys.argv[1:]], cwd=ROOT).returncode
         if status not in (0, 1) or not saved.exists() or not saved.stat().st_size:
             return status or 1
         run = json.loads(saved.read_text())
-    gpu, chip = torch.cuda.is_available(), run["machine_info"]["cpu"].get("brand_raw", "a CPU")
+    gpu = torch.cuda.is_available()
     tables = collect(run["benchmarks"], bandwidth() if gpu else None)
-    cpu = f"{chip}, {torch.get_num_threads()} thread(s)"
     stem = "measured-gpu" if gpu else "measured-cpu"
-    parts = [
-        f"# Measured on {torch.cuda.get_device_name() if gpu else cpu}",
-        f"{versions()}.",
-        METHOD,
-    ]
+    parts = [f"# Measured on {hardware(find_device(None))}", f"{versions()}.", METHOD]
     if status:
         parts.append("Some benchmarks failed in this run, and their cells are missing.")
     parts += [markdown(title, cells).rstrip() for title, cells in tables.items()]

@@ -5,10 +5,10 @@ import torch
 
 import lantern_kernels as lk
 import workload
-from lantern_kernels.adapters.transformers import speculative_sampling
+from lantern_decode.evaluation import peers
 
 TABLE = "verify: 59 nodes, 16,384 tokens, CFG, top-k 1000"
-BACKENDS = pytest.mark.parametrize("backend", ["cuda", "triton", "reference"])
+BACKENDS = pytest.mark.parametrize("backend", ["cuda", "triton", "cpu", "reference"])
 BATCHES = pytest.mark.parametrize("batch", [1, 8, 64])
 MODES = pytest.mark.parametrize("mode", ["graph", "eager"])
 rotation = functools.lru_cache(1)(workload.rotation)
@@ -47,41 +47,19 @@ def test_host_time(timed, usable, device):
 @MODES
 @BATCHES
 def test_sglang(batch, mode, timed, device):
-    sgl, flashinfer = pytest.importorskip("sgl_kernel"), pytest.importorskip("flashinfer")
-    parents, nodes = workload.PARENTS, len(workload.PARENTS)
-    first = [parents.index(n) if n in parents else -1 for n in range(nodes)]
-    after = [n + 1 if parents[n + 1 : n + 2] == [parents[n]] else -1 for n in range(nodes)]
-    links = [torch.tensor([x] * batch, device=device) for x in (first, after)]
-    index = torch.arange(batch * nodes, device=device).view(batch, nodes)
-    outputs = [
-        torch.zeros(s, dtype=torch.int32, device=device) for s in (batch * nodes, (batch, 6), batch)
-    ]
-
-    def pipeline(logits, uncond_logits, tokens, uniforms, cfg_scale, top_k, **_):
-        guided = torch.lerp(uncond_logits, logits, cfg_scale).flatten(0, 1).float()
-        probs = flashinfer.sampling.top_k_renorm_probs(flashinfer.sampling.softmax(guided), top_k)
-        probs, final = probs.view(logits.shape), uniforms[:, 0].contiguous()
-        sgl.tree_speculative_sampling_target_only(
-            *outputs, tokens, index, *links, uniforms, final, probs, torch.zeros_like(probs)
-        )
-
-    calls = [functools.partial(pipeline, **arguments) for arguments in rotation(batch, device)]
+    if device.type != "cuda" or not peers.has_sglang():
+        pytest.skip("needs a CUDA GPU, SGLang and FlashInfer")
+    inputs = (arguments | {"parents": workload.PARENTS} for arguments in rotation(batch, device))
+    calls = [peers.sglang_verify(**arguments) for arguments in inputs]
     timed(calls, TABLE, "SGLang behind FlashInfer, Exact", f"B = {batch}", mode)
 
 
 @pytest.mark.parametrize("who", ["our adapter", "transformers"])
 def test_a_chain_beside_transformers(who, timed, device):
-    torch.manual_seed(0)
-    logits = 3 * torch.randn(8, 1, 6, 50257, device=device)
-    drafts = logits + 0.7 * torch.randn_like(logits)
-    ids = drafts.softmax(-1).flatten(0, 2).multinomial(1).view(8, 1, 6)[..., :5]
-    step, extra = speculative_sampling, ()
     if who == "transformers":
-        step = pytest.importorskip("transformers.generation.utils")._speculative_sampling
-        extra = (False,) if "is_done_candidate" in step.__code__.co_varnames else ()
-    calls = [
-        functools.partial(step, ids[i], drafts[i, :, :5], 5, logits[i], *extra) for i in range(8)
-    ]
+        pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    calls = [peers.assisted_step(who, device, seed) for seed in range(8)]
     timed(calls, "assisted generation's step: 5 sampled drafts, 50,257 tokens", who, "B = 1")
 
 
@@ -96,12 +74,10 @@ GROWTH = {
 }
 
 
-@BACKENDS
+@pytest.mark.parametrize("backend", ["cuda", "triton", "cpu"])
 @pytest.mark.parametrize("case", GROWTH)
 def test_growth(case, backend, timed, usable, device):
     usable(backend)
-    if device.type == "cuda" and backend == "reference":
-        pytest.skip("the kernels are what could have a cliff")
     options = {"batch": 1} | GROWTH[case]
     inputs = [
         workload.requests(device=device, seed=seed, **options)

@@ -135,7 +135,8 @@ def print_report(device: torch.device, planned: Sequence[Job], only: str | None)
         failures += [f"{job.subject} ({job.method})"] * (outcome.failed and job.ours)
 
     count, seconds = sum(job.ours for job in chosen), time.perf_counter() - began
-    print(f"\n{count - len(failures)} of {count} checks passed in {seconds:.0f} s.")
+    print("\nA speed-up is over the case's first row, in a graph where there is one.")
+    print(f"{count - len(failures)} of {count} checks passed in {seconds:.0f} s.")
     if failures:
         print(f"Failed: {'; '.join(failures)}. Please paste all of this into a bug report.")
     return int(bool(failures))

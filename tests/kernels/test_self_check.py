@@ -52,7 +52,7 @@ def test_no_failure_hides_the_rest(capsys):
         "fine": functools.partial(Outcome, 2e-6),
     }
     assert report.print_report(CPU, [Job("x", *item) for item in runs.items()], None) == 1
-    *rows, _, count, failed = capsys.readouterr().out.splitlines()[-7:]
+    *rows, _, _, count, failed = capsys.readouterr().out.splitlines()[-8:]
     assert [" ".join(row.split()[2:]) for row in rows] == [
         "FAILS output 0 differs in 1 of 2 entries; at [1] it is 2, not 3",
         "FAILS ValueError: invalid literal for int() with base 10: 'x'",

@@ -50,7 +50,11 @@ def _check_tokens(tokens: Tensor) -> None:
 def _decode(draft: str, device: torch.device) -> Outcome:
     model = load_model(demo.MODEL, device=device)
     network = load_drafter(demo.DRAFTER, model)
-    decoder = Decoder(model, network, draft=draft, cfg_scale=demo.CFG_SCALE, top_k=_TOP_K)
+    # Left to "auto", a slow machine might not draft at all.
+    nodes: int | str = "auto" if draft in ("none", "static") else 8
+    decoder = Decoder(
+        model, network, draft=draft, nodes=nodes, cfg_scale=demo.CFG_SCALE, top_k=_TOP_K
+    )
     for seed in (0, 2):  # the first time compiles and captures
         began = time.perf_counter()
         results = decoder.generate(_LABELS, seed=seed)
@@ -73,9 +77,8 @@ def _assisted_step(who: str, device: torch.device) -> Outcome:
 
 def run(args: Namespace) -> int:
     device = report.find_device(args.device)
-    sglang = peers.installed("sglang") or peers.installed("sgl_kernel")
-    has_sglang = device.type == "cuda" and sglang and peers.installed("flashinfer")
-    jobs = report.operation_jobs(device, [Peer("verify_exact", "SGLang", _sglang)] * has_sglang)
+    sglang = device.type == "cuda" and peers.has_sglang()
+    jobs = report.operation_jobs(device, [Peer("verify_exact", "SGLang", _sglang)] * sglang)
     for who in ("transformers", "our adapter") if peers.installed("transformers") else ():
         step = functools.partial(_assisted_step, who, device)
         jobs.append(Job("assisted_step", who, step, ours=who != "transformers"))

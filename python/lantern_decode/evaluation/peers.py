@@ -11,8 +11,12 @@ from torch import Tensor
 Call = Callable[[], Any]
 
 
-def installed(*packages: str) -> bool:
-    return all(importlib.util.find_spec(name) for name in packages)
+def installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def has_sglang() -> bool:
+    return installed("flashinfer") and (installed("sglang") or installed("sgl_kernel"))
 
 
 def _tree_sampler() -> Callable[..., None]:

@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 import lantern_kernels as lk
+from lantern_kernels import backends
 from support import upstream
 from support.cases import make_rule, results
 
@@ -36,12 +37,13 @@ def tree_logits(source, kind):
 
 @pytest.mark.parametrize("index", range(13))
 @pytest.mark.parametrize("source", upstream.SOURCES)
-def test_real_steps(source, index, backend, device):
+def test_real_steps(source, index, backend, device, monkeypatch):
     steps, data = read_steps(source)
     step, kind = steps[index], steps[index]["tree"]
     trees = slice(None)
     if (source, backend, device.type) == ("small", "triton", "cpu"):  # the interpreter is slow
         trees = slice(index % 4, index % 4 + 1)
+        monkeypatch.setattr(backends, "block_per_node", lambda *_: False)  # only the path's nodes
     names = f"{kind}.tokens", f"{kind}.parents", f"uniforms.{index}"
     tensors = *tree_logits(source, kind), *(data[name] for name in names)
     logits, uncond, probs, tokens, parents, uniforms = (

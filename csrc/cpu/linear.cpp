@@ -3,6 +3,8 @@
 // Weights are read as torch stores them, so there is no packed copy to hold or to keep fresh. Each
 // output is a dot product along the lanes, in fp32, in an order that depends only on the width:
 // a row's result is the same whatever rows come with it, and on any number of threads.
+#include <array>
+
 #include "runtime/operation.h"
 
 namespace lantern {
@@ -17,9 +19,12 @@ struct Linear : Named {
 
 constexpr int kRows = 4;            // a tile, whose sums stay in registers
 constexpr int kStep = 2 * kLanes;   // inputs a turn of the inner loop: one load of bf16 weights
-constexpr int kPanel = 32;          // columns whose weights stay in the cache while the tiles pass
 constexpr int kBlock = 64 * kRows;  // rows a pass over the weights
 constexpr int kLine = 64;           // bytes
+
+// A panel is the columns whose weights stay in the cache while the tiles pass. It takes a run of
+// them from each quarter of the matrix: a core reads four streams half again as fast as one.
+constexpr int kStreams = 4, kRun = 8, kPanel = kStreams * kRun;
 
 // A tile's columns. It takes eight sums to hide the latency of `fma`, and there are 16 or 32
 // registers.
@@ -66,33 +71,39 @@ inline void store_totals(float* to, const Floats* x) {
   std::memcpy(to, &totals, sizeof totals);
 }
 
-// The weights of up to kPanel columns, a whole number of steps wide.
+// A tile prefetches from each stream in turn, once for each line of weights that it reads. It
+// starts `lead` bytes into the panel's runs, and goes `pace` bytes at a time.
+struct Prefetch {
+  int64_t lead, pace;
+};
+
 template <class T>
 struct Panel {
-  const T* weights;
-  int64_t columns, width, stride;
-  int tiles;       // that will pass
-  uintptr_t next;  // the next panel, fetched evenly during this one to overlap the arithmetic
+  const T* columns[kPanel];  // [kStreams,kRun]
+  int64_t width;             // a whole number of steps
 
   // `x` is [steps,2,rows] vectors, and `out` [rows,kPanel].
   template <int rows>
-  [[gnu::noinline]] void multiply_tile(const Floats* x, float* out) {
-    constexpr int wide = tile_columns(rows), bytes = wide * kStep * sizeof(T);
-    constexpr int lines = (bytes + kLine - 1) / kLine;
-    const int64_t pace = (bytes / lines + tiles - 1) / tiles, end = width;
-    uintptr_t ahead = next;
+  [[gnu::noinline]] void multiply_tile(const Floats* x, float* out, Prefetch prefetch) const {
+    constexpr int wide = tile_columns(rows), lines = (wide * kStep * sizeof(T) + kLine - 1) / kLine;
+    const int64_t end = width;
+    std::array<uintptr_t, kStreams> ahead;
+    for (int s = 0; s < kStreams; ++s) ahead[s] = uintptr_t(columns[s * kRun]) + prefetch.lead;
+    const auto entry = [](int turn) { return turn % kStreams * kRun + turn / kStreams; };
     Floats all[rows * kPanel];
     for (int first = 0; first < kPanel; first += wide) {
-      const T* w[wide];  // the last column stands in for those past the end
-      for (int c = 0; c < wide; ++c)
-        w[c] = weights + std::min<int64_t>(first + c, columns - 1) * stride;
+      const T* w[wide];
+      for (int c = 0; c < wide; ++c) w[c] = columns[entry(first + c)];
       Floats sums[rows * wide];
 #pragma GCC unroll 16
       for (Floats& sum : sums) sum = Floats{};
       const Floats* inputs = x;
       for (int64_t k = 0; k < end; k += kStep) {
-        for (int line = 0; line < lines; ++line, ahead += pace)
-          __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+#pragma GCC unroll 8
+        for (int line = 0; line < lines; ++line) {
+          __builtin_prefetch(reinterpret_cast<void*>(ahead[0]), 0, 2);
+          ahead = {ahead[1], ahead[2], ahead[3], ahead[0] + prefetch.pace};
+        }
 #pragma GCC unroll 2
         for (int half = 0; half < 2; ++half) {
           Floats column[wide];
@@ -109,25 +120,23 @@ struct Panel {
         }
       }
 #pragma GCC unroll 16
-      for (int i = 0; i < rows * wide; ++i) all[i / wide * kPanel + first + i % wide] = sums[i];
+      for (int i = 0; i < rows * wide; ++i)
+        all[i / wide * kPanel + entry(first + i % wide)] = sums[i];
     }
     for (int i = 0; i < rows * kPanel; i += 4) store_totals(out + i, all + i);
-    next = ahead;
   }
 
   template <int most = kRows>
-  void multiply(int rows, const Floats* x, float* out) {
-    if (rows == most) return multiply_tile<most>(x, out);
-    if constexpr (most > 1) multiply<most - 1>(rows, x, out);
+  void multiply(int rows, const Floats* x, float* out, Prefetch prefetch) const {
+    if (rows == most) return multiply_tile<most>(x, out, prefetch);
+    if constexpr (most > 1) multiply<most - 1>(rows, x, out, prefetch);
   }
 };
 
-// Copies `rows` of `width`, with zeros up to a whole number of steps.
+// Copies a row, with zeros up to a whole number of steps.
 template <class T>
-const T* pad(const T* from, int64_t rows, int64_t width, int64_t stride, T* to) {
-  const int64_t padded = round_up(width, kStep);
-  for (int64_t r = 0; r < rows; ++r)
-    std::fill_n(std::copy_n(from + r * stride, width, to + r * padded), padded - width, T{});
+const T* pad(const T* from, int64_t width, T* to) {
+  std::fill_n(std::copy_n(from, width, to), round_up(width, kStep) - width, T{});
   return to;
 }
 
@@ -138,8 +147,23 @@ void interleave(const T* x, int rows, int64_t width, Floats* to) {
     for (int r = 0; r < rows; ++r) {
       T end[kStep];
       const T* step = x + r * width + k;
-      if (k + kStep > width) step = pad(step, 1, width - k, 0, end);
+      if (k + kStep > width) step = pad(step, width - k, end);
       to[r] = load_half(step, 0), to[rows + r] = load_half(step, 1);
+    }
+  }
+}
+
+// Writes one row's results for the panel whose runs start at `first`, `quarter` apart.
+template <class T>
+void store_runs(const float* sums, const float* bias, T* row, int64_t first, int64_t quarter,
+                int64_t columns) {
+  T results[kPanel];
+  for (int i = 0; i < kPanel; i += kLanes) store(results + i, load(sums + i) + load(bias + i));
+  for (const T* run = results; run < results + kPanel; run += kRun, first += quarter) {
+    if (first + kRun <= columns) {
+      std::memcpy(row + first, run, kRun * sizeof(T));
+    } else if (first < columns) {
+      std::copy_n(run, columns - first, row + first);
     }
   }
 }
@@ -157,26 +181,29 @@ void multiply_block(const Linear& a, const T* x, int rows, T* out) {
       interleave(x + row * width, height(row), width, inputs + row * vectors);
   });
 
-  const int64_t panels = round_up(columns, kPanel) / kPanel;
-  parallel_for(panels, kPanel * width * tiles / 4, [&](int64_t begin, int64_t end) {
-    const Buffer<T> copy(padded == width ? 0 : kPanel * padded);
-    for (int64_t first = begin * kPanel; first < end * kPanel; first += kPanel) {
-      const T* weights = a.weight.pointer<T>(first);
-      const int64_t count = std::min<int64_t>(kPanel, columns - first);
-      const uintptr_t next = reinterpret_cast<uintptr_t>(weights) + kPanel * stride * sizeof(T);
-      Panel<T> panel{weights, count, padded, stride, tiles, next};
-      if (padded != width)
-        panel.weights = pad(weights, count, width, stride, copy.data()), panel.stride = padded;
+  // One tile prefetches just ahead of itself. Several share out the next panel, so that its
+  // reading overlaps all of their arithmetic.
+  const int64_t column_bytes = stride * sizeof(T), share = kRun * column_bytes / tiles;
+  const int64_t lead = tiles > 1 ? kRun * column_bytes : 8 * kLine;
+  const int64_t pace = (kLine + tiles - 1) / tiles;
 
+  const int64_t quarter = round_up(columns, kPanel) / kStreams;
+  parallel_for(quarter / kRun, kPanel * width * tiles / 4, [&](int64_t begin, int64_t end) {
+    const Buffer<T> copies(padded == width ? 0 : kPanel * padded);
+    for (int64_t first = begin * kRun; first < end * kRun; first += kRun) {
+      Panel<T> panel{{}, padded};
       float bias[kPanel] = {}, sums[kRows * kPanel];
-      if (a.bias) a.bias.read(bias, count, first);
+      for (int i = 0; i < kPanel; ++i) {  // the last column stands in for those past the end
+        const int64_t column = std::min(i / kRun * quarter + first + i % kRun, columns - 1);
+        const T* weights = a.weight.pointer<T>() + column * stride;
+        panel.columns[i] = padded == width ? weights : pad(weights, width, copies + i * padded);
+        if (a.bias) bias[i] = a.bias.real(column);
+      }
       for (int row = 0; row < rows; row += kRows) {
-        panel.multiply(height(row), inputs + row * vectors, sums);
-        for (int r = 0; r < height(row); ++r) {
-          T* to = out + (row + r) * columns + first;
-          for (int c = 0; c < count; c += kLanes)
-            store_some(to + c, load(sums + r * kPanel + c) + load(bias + c), count - c);
-        }
+        const Prefetch prefetch{lead + row / kRows * share, pace};
+        panel.multiply(height(row), inputs + row * vectors, sums, prefetch);
+        for (int r = 0; r < height(row); ++r)
+          store_runs(sums + r * kPanel, bias, out + (row + r) * columns, first, quarter, columns);
       }
     }
   });

@@ -1,15 +1,18 @@
 """What the decoding loop asks of a model. R rows are B prompts, then their B null prompts."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 import lantern_kernels as lk
 from lantern_kernels.ops.rotation import Rotary
 
+from ..io import images
 from .vqgan import VQGAN
 
 Prompt = int | str | Tensor  # a class, a caption, or a caption's encoder states [length, width]
@@ -129,6 +132,21 @@ class ImageModel(nn.Module, ABC):
 
     def encode(self, pixels: Tensor) -> Tensor:
         return self.from_grid(self.vqgan().encode(pixels))
+
+    def tokenize(self, image: Image.Image | str | os.PathLike[str]) -> list[int]:
+        """The `length` tokens of a picture, or of an image file, row by row.
+
+        The picture's central square is resized to `side()` pixels. The first tokens make a
+        `Request`'s `prefix`.
+        """
+        if isinstance(image, (str, os.PathLike)):
+            with Image.open(image) as opened:
+                return self.tokenize(opened)
+        if not isinstance(image, Image.Image):
+            raise TypeError(f"image must be a PIL image or a path, not {type(image).__name__}")
+        pixels = images.to_pixels(images.square(image, self.side()))
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            return self.encode(pixels[None])[0].tolist()
 
     def side(self) -> int:
         """The image's height and width in pixels."""

@@ -37,6 +37,7 @@ def empty_queries(qkv: Tensor, cache: Tensor, *unused: Any) -> Tensor:
 def _rotate(x: Tensor, positions: Tensor, rates: Tensor, scale: float, grid: int) -> Tensor:
     """`x` is [R,M,heads,D], and `positions` [R,M]."""
     steps = positions[..., None, None]
+    gain: Tensor | float
     if grid:
         by_row = torch.arange(len(rates), device=x.device) < len(rates) // 2
         row = steps // grid

@@ -74,6 +74,8 @@ class ImageModel(nn.Module, ABC):
     labels: int = 0  # classes; 0 for a model that reads captions
     forced: Tensor | None  # [length]: the token that each position must take, or -1
     needs_vq = True  # a family with a tokenizer of its own overrides codebook, decode, encode, side
+    _rotary: Rotary  # as the family set it
+    _placed: Rotary  # its copy on the device that the model was last on
 
     def __init__(self) -> None:
         super().__init__()

@@ -55,7 +55,8 @@ def test_states_of_the_model_and_its_drafter(c2i, source):
 @pytest.mark.parametrize("draft", NAMES)
 def test_greedy_tokens(draft, c2i, source):
     model, drafter, expected = c2i
-    decoder = ld.Decoder(model, drafter, draft=draft, cfg_scale=3, temperature=0)
+    nodes = 32 if draft in ("recall", "corrected") else "auto"  # which would depend on timings
+    decoder = ld.Decoder(model, drafter, draft=draft, nodes=nodes, cfg_scale=3, temperature=0)
     results = decoder.generate(expected["labels"].tolist())
     assert [result.tokens for result in results] == expected["greedy_tokens"].tolist()
     steps = [result.steps for result in results]

@@ -22,7 +22,7 @@ Pool pool_token(const Pooling& pooling, int64_t request, const Tensor& probs, in
       for (int lane = 0; lane < kLanes; ++lane) masses[lane] = to_float(row[columns[lane] * step]);
       return masses;
     };
-    return pooling.pool(token, pooling.budget(request, own), masses_of, [](auto...) {});
+    return pooling.pool(token, pooling.budget(request, own), kInfinity, masses_of, [](auto...) {});
   });
   return {own + float(pool.mass), pool.size};
 }

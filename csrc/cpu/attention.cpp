@@ -66,9 +66,9 @@ struct Task {
   Head keys{a.k, a.pages, request, head}, values{a.v, a.pages, request, head};
   int64_t root = a.prefix.integer(request), start = std::max<int64_t>(a.start.integer(request), 0);
 
-  int query(int row) const { return (first + row) / a.group; }
+  int query(int row) const { return a.group == 1 ? first + row : (first + row) / a.group; }
   int node(int row) const { return a.nodes - a.queries + query(row); }
-  int64_t query_head(int row) const { return head * a.group + (first + row) % a.group; }
+  int64_t query_head(int row) const { return (head - query(row)) * a.group + first + row; }
   int64_t end(int row) const { return root + node(row) + 1; }  // ancestors have lower indices
   Tensor out(int row) const { return a.out[request][query(row)][query_head(row)]; }
   int32_t ancestors(int row, int word) const {
@@ -212,22 +212,25 @@ class Attender {
     for (int j = 0; j < wide; ++j) store(out + j * kLanes, sums[j]);
   }
 
-  // `queries_` and `sums_` are transposed, as a panel [width_,lanes] for each tile of rows. A last
+  // `queries_` and `sums_` are transposed, as a panel [step_,lanes] for each tile of rows. A last
   // tile that one vector can hold has kLanes lanes, and the others have kTile.
   void attend_many(const Task& task) {
-    const int rows = task.rows, padded = round_up(rows), width = width_;
+    const int rows = task.rows, padded = round_up(rows), step = step_;
     const auto lanes = [&](int r) { return std::min(kTile, padded - r / kTile * kTile); };
-    const auto origin = [&](int r) { return r / kTile * kTile * width + r % kTile; };
-    float row[kMaxWidth] = {};
-    for (int r = 0; r < padded; ++r) {
-      if (r < rows) task.read_query(r, row);
-      float* column = queries_ + origin(r);
-      for (int d = 0, step = lanes(r); d < width; ++d) column[d * step] = row[d];
-      for (int word = 0; word * 32 < task.a.nodes; ++word)
-        ancestors_[word][r] = task.ancestors(std::min(r, rows - 1), word);
-      peaks_[r] = -FLT_MAX, totals_[r] = 0;
+    const auto origin = [&](int r) { return r / kTile * kTile * step + r % kTile; };
+    float* const square = keys_;  // kLanes rows, on their way in or out
+    std::fill_n(square, kLanes * step, 0.0f);
+    for (int r = 0; r < padded; r += kLanes) {
+      for (int i = 0; i < kLanes; ++i) {
+        if (r + i < rows) task.read_query(r + i, square + i * step);
+        for (int word = 0; word * 32 < task.a.nodes; ++word)
+          ancestors_[word][r + i] = task.ancestors(std::min(r + i, rows - 1), word);
+      }
+      for (int d = 0; d < step; d += kLanes)
+        transpose(square + d, step, queries_ + origin(r) + d * lanes(r), lanes(r));
+      store(peaks_ + r, splat(-FLT_MAX)), store(totals_ + r, Floats{});
     }
-    std::fill_n(sums_, padded * width, 0.0f);
+    std::fill_n(sums_, padded * step, 0.0f);
 
     for (int64_t slot = task.start, end = task.end(rows - 1); slot < end; slot += kKeys) {
       const int count = std::min<int64_t>(kKeys, end - slot);
@@ -240,23 +243,27 @@ class Attender {
         if (lanes(r) == kLanes) update_tile<1>(r, keys, values, slot - task.root, seen);
       }
     }
-    for (int r = 0; r < rows; ++r) {
-      const float *column = sums_ + origin(r), share = 1 / totals_[r];
-      for (int d = 0, step = lanes(r); d < width; ++d) row[d] = column[d * step] * share;
-      task.out(r).write(row, width);
+    for (int r = 0; r < padded; r += kLanes) {
+      float* const sums = sums_ + origin(r);
+      const Floats shares = 1.0f / load(totals_ + r);
+      const int apart = lanes(r);
+      for (int d = 0; d < step; ++d) store(sums + d * apart, load(sums + d * apart) * shares);
+      for (int d = 0; d < step; d += kLanes) transpose(sums + d * apart, apart, square + d, step);
+      for (int i = 0; i < kLanes && r + i < rows; ++i)
+        task.out(r + i).write(square + i * step, width_);
     }
   }
 
   // The keys are nodes `first_node` on; a negative node is in the prefix.
   template <int wide>
   void update_tile(int r, Matrix keys, Matrix values, int64_t first_node, int count) {
-    float *const scores = scores_, *const sums = sums_ + r * width_;
+    float *const scores = scores_, *const sums = sums_ + r * step_;
     const auto at = [](int i, int j) { return (i * wide + j) * kLanes; };
     for (int d = 0; d < width_; d += kRun) {
       const auto add = [=](int i, int j, Floats dot) {
         store(scores + at(i, j), d ? load(scores + at(i, j)) + dot : dot);
       };
-      const float* panel = queries_ + r * width_ + at(d, 0);
+      const float* panel = queries_ + r * step_ + at(d, 0);
       multiply<wide>({keys.data + d, keys.row_step, 1}, panel, count, std::min(kRun, width_ - d),
                      add);
     }

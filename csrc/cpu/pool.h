@@ -35,17 +35,19 @@ class Pooling {
     return neighbors() && column >= shift_ && column - shift_ < table_.size(0);
   }
 
-  // Starts to fetch a listed column's nearest neighbors: a table is far larger than any cache.
+  // Starts to fetch a column's neighbors, if it has any: a table is far larger than any cache.
   void prefetch(int column) const {
-    for (int rank = 0; rank < std::min(neighbors(), 64); rank += 16)
-      __builtin_prefetch(table_.address(column - shift_, rank));
+    if (!lists(column) || table_.stride(1) != 1) return;
+    const char* row = table_.address(column - shift_);
+    const int bytes = std::min(neighbors() * table_.item_size(), 512);
+    for (int at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
   }
 
   // The longest prefix of a listed column's neighbors whose mass is at most `budget`.
   // `masses_of(columns)` weighs a vector of them. `join(masses, bits)` is told which of
-  // those lanes are in the pool and have mass.
+  // those lanes are in the pool and have mass. The pool may be cut short once it exceeds `enough`.
   template <class Masses, class Join>
-  Pool pool(int column, float budget, Masses masses_of, Join join) const {
+  Pool pool(int column, float budget, double enough, Masses masses_of, Join join) const {
     const Tensor entries = table_[column - shift_];
     const int end = neighbors(), shift = shift_, least = std::max(0, -shift),
               limit = width_ - shift;
@@ -58,6 +60,7 @@ class Pooling {
       const double more = mass + sum_of(masses);
       if (float(more) <= budget) {
         join(masses, massive), mass = more;
+        if (mass > enough) return {mass, std::min(rank + kLanes, end)};
         continue;
       }
       int lane = 0;

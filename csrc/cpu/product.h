@@ -11,6 +11,27 @@ struct Matrix {
   int64_t row_step, inner_step;
 };
 
+// Copies a square of kLanes rows and columns, transposed.
+inline void transpose(const float* from, int64_t from_step, float* to, int64_t to_step) {
+#if defined(LANTERN_AVX2)
+  for (int half = 0; half < 8; half += 4) {
+    Floats x[4];  // rows i and i + 4 side by side, so that each side is a square of four
+    for (int i = 0; i < 4; ++i)
+      x[i] = _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(from + i * from_step + half)),
+                                  _mm_loadu_ps(from + (i + 4) * from_step + half), 1);
+    const Floats low[] = {_mm256_unpacklo_ps(x[0], x[2]), _mm256_unpacklo_ps(x[1], x[3])};
+    const Floats high[] = {_mm256_unpackhi_ps(x[0], x[2]), _mm256_unpackhi_ps(x[1], x[3])};
+    store(to + (half + 0) * to_step, _mm256_unpacklo_ps(low[0], low[1]));
+    store(to + (half + 1) * to_step, _mm256_unpackhi_ps(low[0], low[1]));
+    store(to + (half + 2) * to_step, _mm256_unpacklo_ps(high[0], high[1]));
+    store(to + (half + 3) * to_step, _mm256_unpackhi_ps(high[0], high[1]));
+  }
+#else
+  for (int i = 0; i < kLanes; ++i)
+    store(to + i * to_step, gather(from + i, lane_ids() * int(from_step)));
+#endif
+}
+
 // `rows` by `wide` sums stay in registers.
 template <int rows, int wide, class Term, class Finish>
 inline void multiply_tile(Matrix left, const float* panel, int inner, int first, const Term& term,

@@ -18,9 +18,9 @@ class Residual {
 
   // Sets r to p, for a row that was just guided.
   void start(const Filters& filters) {
+    unmap_survivors();  // while the last row's columns are still there
     row_.filter(filters);
     row_.weigh(filters.temperature);
-    mapped_ = false;
   }
 
   double at(int column) const {
@@ -28,15 +28,16 @@ class Residual {
     return survivor < 0 ? 0 : row_.urn[survivor] / row_.urn.total();
   }
 
-  // The mass that a candidate pools under r. A masked candidate pools none.
-  double pool(int column, double budget) {
+  // The mass that a candidate pools under r. A masked candidate pools none. A caller that asks
+  // only whether the mass reaches `enough` may get any mass clearly beyond that.
+  double pool(int column, double budget, double enough) {
     member_count_ = 0;
     if (!pooling_.lists(column) || row_.z[column] == -kInfinity) return 0;
     if (row_.columns && !mapped_) map_survivors();
     const int32_t* survivor_of = row_.columns ? survivor_of_.data() : nullptr;
     float *const weights = row_.urn.weights(), *const before = before_;
     int32_t* const members = members_;
-    weights[row_.count] = 0;  // for the columns that were cut
+    weights[row_.width] = 0;  // for the columns that were cut
     Ints survivors = {};
     int count = 0;
     const auto masses_of = [&](Ints columns) {
@@ -47,7 +48,8 @@ class Residual {
       count += count_bits(bits);
     };
     const double total = row_.urn.total();
-    const double mass = pooling_.pool(column, budget * total, masses_of, join).mass;
+    const double mass =
+        pooling_.pool(column, budget * total, (enough + 1e-6) * total, masses_of, join).mass;
     member_count_ = count;
     return mass / total;
   }
@@ -89,9 +91,16 @@ class Residual {
   void map_survivors() {
     int32_t* const survivor_of = survivor_of_;
     const int32_t *const columns = row_.columns, count = row_.count;
-    std::fill_n(survivor_of, int{row_.width}, count);
+    if (!filled_) std::fill_n(survivor_of, int{row_.width}, int{row_.width});
     for (int i = 0; i < count; ++i) survivor_of[columns[i]] = i;
-    mapped_ = true;
+    filled_ = true, mapped_ = count, mapped_columns_ = columns;
+  }
+
+  void unmap_survivors() {
+    int32_t* const survivor_of = survivor_of_;
+    const int32_t *const columns = mapped_columns_, count = mapped_, cut = row_.width;
+    for (int i = 0; i < count; ++i) survivor_of[columns[i]] = cut;
+    mapped_ = 0;
   }
 
   void clear_pool() {
@@ -102,11 +111,13 @@ class Residual {
 
   Row& row_;
   const Pooling& pooling_;
-  Buffer<int32_t> survivor_of_;
+  Buffer<int32_t> survivor_of_;  // once filled, the row's width at all but the mapped columns
+  const int32_t* mapped_columns_ = nullptr;
+  int mapped_ = 0;
+  bool filled_ = false;
   Buffer<int32_t> members_;  // the survivors in the last pool
   Buffer<float> before_;     // the weights that a rejection changes, should rounding leave nothing
   int member_count_ = 0;
-  bool mapped_ = false;
 };
 
 }  // namespace lantern

@@ -108,6 +108,17 @@ class Row : public Survivors {
         return c <= cond_mask ? masked_out : c;
       });
     }
+    // Most rows have no mask and no fault, and a shorter pass shows that. It overwrites `z`.
+    if (expect_plain_ && scale != 1 && static_cast<const void*>(cond) != z.data()) {
+      const Floats mask = max(cond_mask, uncond_mask);
+      expect_plain_ = sweep([=](int i, int lanes, Ints& plain) {
+        const Floats c = load_some(cond + i, lanes), u = load_some(uncond + i, lanes);
+        const Floats guided = u + scale * (c - u);
+        plain &= min(c, u) + (guided - guided) > mask;  // NaN, unless `guided` is finite
+        return lanes == kLanes ? guided : lane_ids() < lanes ? guided : masked_out;
+      });
+      if (expect_plain_) return true;
+    }
     return sweep([=](int i, int lanes, Ints& sound) {
       const Floats c = load_some(cond + i, lanes, -kInfinity), u = load_some(uncond + i, lanes);
       // At a scale of 1, rounding in the general formula would part tokens that are tied.
@@ -134,6 +145,8 @@ class Row : public Survivors {
     peak = max_of(max(tail, top));
     return !bits_of(~sound) && peak > -kInfinity;
   }
+
+  bool expect_plain_ = true;
 };
 
 }  // namespace lantern

@@ -16,11 +16,8 @@ void sample(const Sample& a) {
     Urn urn(width);
     for (int64_t at = begin; at < end; ++at) {
       const int64_t b = at / rows, row = at % rows;
-      a.probs[b][row].read(urn.weights(), width);
-      urn.fill(width, [probs = urn.weights()](int i) {
-        const Floats p = load(probs + i);
-        return (p > 0.0f) & (p < kInfinity) ? p : Floats{};
-      });
+      urn.fill(a.probs[b][row], 0, width,
+               [](Floats p) { return (p > 0.0f) & (p < kInfinity) ? p : Floats{}; });
       for (int m = 0; m < a.out.size(2); ++m) {
         const int token = urn.draw(a.uniforms.real(b, row, m));
         a.out.set_integer(token, b, row, m);

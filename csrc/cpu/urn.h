@@ -19,6 +19,15 @@ class Urn {
     sum_subtotals();
   }
 
+  // Takes `count` entries of a one-dimensional tensor from `first` on, each vector through `clean`.
+  template <class Clean>
+  void fill(const Tensor& row, int first, int count, Clean clean) {
+    const bool in_place = row.dtype == kFloat32 && row.stride(0) == 1;
+    if (!in_place) row.read(weights_, count, first);
+    const float* from = in_place ? row.pointer<float>(first) : weights_.data();
+    fill(count, [=](int i) { return clean(load_some(from + i, count - i)); });
+  }
+
   // For after writes to `weights()`.
   void recount() { fill(count_, Stored{weights_}); }
 

@@ -52,22 +52,20 @@ class Verifier {
  private:
   float uniform(int node) const { return *a_.uniforms.pointer<float>(b_, node); }
 
+  void prefetch(const DraftTree& tree, int sibling) const {
+    if (sibling < siblings_) a_.pooling.prefetch(tree.column[children_[sibling]]);
+  }
+
   // Reads a node's children and its row. False if the row is BAD_LOGITS.
   bool visit(const DraftTree& tree, int node) {
     siblings_ = tree.children_of(node, children_);
-    for (int i = 0; i < std::min(siblings_, 4); ++i) {
-      const int column = tree.column[children_[i]];
-      if (a_.pooling.lists(column)) a_.pooling.prefetch(column);
-    }
+    prefetch(tree, 0);
     return row_.guide(a_.target, b_, node, filters_);
   }
 
   bool read_drafter(int node) {
-    a_.probs[b_][node].read(drafter_.weights(), row_.width, a_.target.lo);
-    drafter_.fill(row_.width, [probs = drafter_.weights()](int i) {
-      const Floats q = load(probs + i);
-      return (q >= 0.0f) & (q < kInfinity) ? q : splat(kNaN);
-    });
+    drafter_.fill(a_.probs[b_][node], a_.target.lo, row_.width,
+                  [](Floats q) { return (q >= 0.0f) & (q < kInfinity) ? q : splat(kNaN); });
     return !__builtin_isnan(drafter_.total());
   }
 
@@ -84,7 +82,8 @@ class Verifier {
 
       double budget = a_.pooling.budget(b_, own);
       if (bounded) budget = d * std::max(budget - spent, 0.0) / std::max(reach, 1e-30);
-      const double mass = residual_.pool(x, budget);
+      prefetch(tree, i + 1);
+      const double mass = residual_.pool(x, budget, bounded ? kInfinity : u * d - own);
       const float accept = mass > 0 ? std::min(1.0, (own + mass) / d) : exact;
       if (u < accept && !decision.child) decision = {child, u >= exact};
       spent += reach * (accept - exact), reach *= 1 - accept;
@@ -130,10 +129,12 @@ class Verifier {
         if (x == best) relaxed[child] = relaxed[node];
         if (x == best || !a_.pooling.lists(x)) continue;
         if (!weighed) residual_.start(filters_), weighed = true;
-        const double own = residual_.at(x);
-        const double mass = residual_.pool(x, a_.pooling.budget(b_, own));
-        if (mass > 0 && float(own + mass) >= float(residual_.at(best)))
-          relaxed[child] = relaxed[node] + 1;
+        const double own = residual_.at(x), most = residual_.at(best);
+        const double budget = a_.pooling.budget(b_, own);
+        if (own + budget < most - 1e-6) continue;
+        prefetch(tree, i + 1);
+        const double mass = residual_.pool(x, budget, most - own);
+        if (mass > 0 && float(own + mass) >= float(most)) relaxed[child] = relaxed[node] + 1;
       }
     }
     return walk;

@@ -67,7 +67,7 @@ def test_each_draft(name, timed, device):
     model, network, caption = llamagen(size, device, torch.bfloat16)
     decoder = stepping.decoder_for(name, model, network)
     table = f"LlamaGen-{size}'s shape in bf16: one captioned image with CFG"
-    row = f"{name} (nodes: {max(decoder._methods)})"
+    row = f"{name} (nodes: {max(decoder._methods).nodes})"
     time_a_step(decoder, caption, timed, table, row, held=[model, network])
 
 

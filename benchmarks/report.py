@@ -92,6 +92,7 @@ def main() -> int:
         saved = Path(folder, "results.json")
         # -P, or the checkout's unbuilt source would hide the installed package and its extensions.
         command = [sys.executable, "-P", "-m", "pytest", "benchmarks", f"--benchmark-json={saved}"]
+        command.append("--ignore=benchmarks/test_acceptance.py")  # it times nothing
         status = subprocess.run([*command, *sys.argv[1:]], cwd=ROOT).returncode
         if status not in (0, 1) or not saved.exists() or not saved.stat().st_size:
             return status or 1

@@ -150,6 +150,8 @@ class NinjaBuild(build_ext):
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         program = [ninja] if ninja else [sys.executable, "-m", "ninja"]
         subprocess.run(program + jobs, cwd=folder, check=True)
+        for stale in Path(self.build_lib).glob("lantern_kernels/**/*.so"):
+            stale.unlink()  # from a build with other settings, and it would go in the wheel
         for name in MODULES:
             target = Path(self.get_ext_fullpath(name))
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,7 @@ from lantern_decode import demo
 from lantern_decode.drafters import NAMES
 from lantern_decode.engine import tuner
 from lantern_decode.engine.runner import Runner
+from support import families
 from support.models import drafter_for, llamagen, logits_without_a_cache, small
 
 every_draft = pytest.mark.parametrize("draft", NAMES)
@@ -141,6 +142,15 @@ def test_a_request_that_needs_more_memory_waits_for_it():
     requests = [ld.Request(0, cfg_scale=1)] * 4 + [ld.Request(1)] + [ld.Request(2, cfg_scale=1)] * 3
     expected = decoder_for(model, "jacobi").generate(requests)
     assert decoder_for(model, "jacobi").generate(requests, batch_size=2) == expected
+
+
+def test_a_longer_prompt_gets_a_longer_cache(tmp_path):
+    families.save("janus", tmp_path)
+    model, prompts = ld.load_model(tmp_path, dtype=torch.float32), ["snow"] * 3 + ["a fox " * 80]
+    expected = [
+        decoder_for(model, "static").generate([p], seed=i)[0] for i, p in enumerate(prompts)
+    ]
+    assert decoder_for(model, "static").generate(prompts, batch_size=2) == expected
 
 
 def test_memory_does_not_grow_with_the_requests():

@@ -34,7 +34,8 @@ def anchors(text):
 def test_links():
     broken = []
     for page, text in PAGES.items():
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text):
+        prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
             target = (page.parent / path).resolve() if path else page.resolve()
             if not target.exists() or (anchor and anchor not in anchors(target.read_text("utf-8"))):
                 broken.append(f"{page.name}: {path}#{anchor}")

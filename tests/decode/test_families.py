@@ -136,6 +136,7 @@ def test_a_trees_states_equal_each_paths(family):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
+        ("anole", {"swin_norm": True}),
         ("anole", {"attention_bias": True, "rms_norm_eps": 0.1}),
         ("anole", {"rope_parameters": {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0}}),
         ("janus", {"mlp_bias": True, "head_dim": 12, "num_key_value_heads": 1}),
@@ -150,7 +151,6 @@ def test_unusual_configs(name, changes, tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("anole", {"swin_norm": True}, "swin_norm is True"),
         ("anole", {"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ("janus", {"model_type": "qwen2"}, "model_type is 'qwen2'"),
         ("janus", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),

@@ -13,13 +13,12 @@ from lantern_kernels.ops.rotation import Rotary
 from ..extras import pretrained
 from ..io import checkpoints, hub
 from .base import Context, ImageModel, Prefix, Prompt, Shape
-from .layers import TRANSFORMERS_KEYS, Block, run_blocks, stack_blocks
+from .layers import TRANSFORMERS_KEYS, Block, SwinBlock, run_blocks, stack_blocks
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SUPPORTED = {  # what `Block` can express. The other rotary types change with the length.
     "model_type": ("llama", "chameleon", "emu3_text_model"),
     "hidden_act": ("silu", "swish"),
-    "swin_norm": (False,),
     "rope_type": ("default", "linear", "llama3", "yarn"),
     "partial_rotary_factor": (1.0,),
 }
@@ -36,13 +35,13 @@ def _check_config(config: Any) -> None:
             raise ValueError(f"its {key} is {settings[key]!r}, and the supported are: {choices}")
 
 
-def _take_block(layer: nn.Module, shape: Shape, eps: float) -> Block:
+def _take_block(layer: nn.Module, shape: Shape, config: Any) -> Block:
     state = stack_blocks(layer.state_dict(prefix="layers.0."), TRANSFORMERS_KEYS)
     state = {key.removeprefix("layers.0."): value for key, value in state.items()}
     with torch.device("meta"):
-        block = Block(
+        block = (SwinBlock if getattr(config, "swin_norm", False) else Block)(
             shape,
-            eps,
+            config.rms_norm_eps,
             head_norm="q_norm.weight" in state,
             attention_bias="qkv.bias" in state,
             mlp_bias="down.bias" in state,
@@ -77,7 +76,7 @@ class Backbone(ImageModel):
         self.shape = Shape(config.num_hidden_layers, heads, kv_heads, head_dim, width, inner)
         self.layers = nn.ModuleList()
         while backbone.layers:  # each is freed as it goes, so the weights are never held twice
-            self.layers.append(_take_block(backbone.layers.pop(0), self.shape, config.rms_norm_eps))
+            self.layers.append(_take_block(backbone.layers.pop(0), self.shape, config))
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
         self.norm.weight = backbone.norm.weight
         rotary = backbone.rotary_emb

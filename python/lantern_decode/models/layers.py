@@ -149,15 +149,20 @@ class Block(nn.Module):
             result = attention.whole(x, change, weights, self.eps, layer)
             if result is not None:
                 return result
-        norm, q, k = self.attention_norm, self.q_norm, self.k_norm
-        if norm is None:
+        if self.attention_norm is None:
             x = y = x if change is None else x + change
         else:
-            x, y = add_norm(x, change, norm.weight, self.eps)
+            x, y = add_norm(x, change, self.attention_norm.weight, self.eps)
+        x, y = add_norm(x, self._attend(y, attention, layer), self.ffn_norm.weight, self.eps)
+        return x, self._feed_forward(y)
+
+    def _attend(self, x: Tensor, attention: Attention, layer: int) -> Tensor:
+        q, k = self.q_norm, self.k_norm
         norms = None if q is None or k is None else HeadNorms(q.weight, q.bias, k.weight, k.bias)
-        change = self.out(attention(self.qkv(y), layer, self.kv_heads, norms))
-        x, y = add_norm(x, change, self.ffn_norm.weight, self.eps)
-        return x, self.down(swiglu(self.gate_up(y)))
+        return self.out(attention(self.qkv(x), layer, self.kv_heads, norms))
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return self.down(swiglu(self.gate_up(x)))
 
     def _weights(self, change: Tensor | None) -> list[Tensor | None] | None:
         """As `WholeBlocks` takes them. None if it would skip a hook, or a wrapper such as LoRA."""
@@ -174,6 +179,23 @@ class Block(nn.Module):
         return weights + (
             [None] * 4 if q is None or k is None else [q.weight, q.bias, k.weight, k.bias]
         )
+
+
+class SwinBlock(Block):
+    """The largest Chameleons norm each part's output, and not its input."""
+
+    def forward(
+        self, x: Tensor, change: Tensor | None, attention: Attention, layer: int
+    ) -> tuple[Tensor, Tensor]:
+        assert self.attention_norm is not None
+        x = x if change is None else x + change
+        x = (
+            x
+            + add_norm(
+                self._attend(x, attention, layer), None, self.attention_norm.weight, self.eps
+            )[1]
+        )
+        return x, add_norm(self._feed_forward(x), None, self.ffn_norm.weight, self.eps)[1]
 
 
 def run_blocks(

@@ -94,16 +94,6 @@ class Tree:
         tree = cls(torch.tensor(parents, device="cpu"))
         return tree if device is None else tree.to(device)
 
-    @classmethod
-    def _from_parts(
-        cls, parents: Tensor, depth: Tensor, ancestors: Tensor, max_depth: int, max_children: int
-    ) -> "Tree":
-        """For a kernel that has worked out the depths and ancestors while it built the tree."""
-        tree = cls.__new__(cls)
-        tree.parents, tree.depth, tree.ancestors = parents, depth, ancestors
-        tree.max_depth, tree.max_children, tree._copies = max_depth, max_children, {}
-        return tree
-
     @property
     def mask(self) -> Tensor:
         """bool [...,N,N]: whether the row's node sees the column's."""

@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 import lantern_kernels as lk
+from lantern_kernels import checks
 
 from . import drafters
 from .engine import request as requests
@@ -26,7 +27,22 @@ from .models.base import ImageModel, Prompt
 from .models.eagle import Eagle
 
 Seed = int | Sequence[int] | None
-Progress = Callable[[int], object] | None
+Progress = Callable[[int], object]
+
+
+class _Read(NamedTuple):
+    jobs: list[Job]
+    more: bool  # whether the input may hold others
+    error: Exception | None = None  # what the input raised
+
+
+def _silent(tokens: int) -> None:
+    return
+
+
+def _uncompiled(module: Any) -> Any:
+    """The module inside `torch.compile`'s wrapper. The step is fused already."""
+    return getattr(module, "_orig_mod", module)
 
 
 def _check_rule(rule: object, model: ImageModel) -> None:
@@ -81,6 +97,7 @@ class Decoder:
         beam: int | None = None,
         log_probs: bool = False,
     ) -> None:
+        model, drafter = _uncompiled(model), _uncompiled(drafter)
         if not isinstance(model, ImageModel):
             raise TypeError(f"model must come from load_model, not be a {type(model).__name__}")
         rule = lk.Exact() if rule is None else rule
@@ -153,30 +170,42 @@ class Decoder:
         log_probs: list[float] | None = [] if self._methods[max(self._methods)].log_probs else None
         return Result(request.prompt, request.seed, kept, 0, 0, self._model, number, [], log_probs)
 
+    def _read(
+        self, jobs: Iterator[Job], count: int, progress: Progress
+    ) -> Generator[Result, None, _Read]:
+        """Takes up to `count` jobs to decode, and yields the results of those that need none."""
+        taken: list[Job] = []
+        while len(taken) < count:
+            try:
+                job = next(jobs)
+            except StopIteration:
+                return _Read(taken, more=False)
+            except Exception as error:  # the images that were asked for still come first
+                return _Read(taken, more=False, error=error)
+            if result := self._without_decoding(job):
+                progress(self._model.length)
+                yield result
+            else:
+                taken.append(job)
+        return _Read(taken, more=True)
+
     def _run(self, jobs: Iterator[Job], batch_size: int, progress: Progress) -> Iterator[Result]:
-        report, more = progress or (lambda _: None), True
+        read = _Read([], more=True)
         with self._scheduler(batch_size) as scheduler:
-            while more or scheduler.busy:
-                if more and scheduler.wants_jobs:
-                    fresh = []
-                    for job in jobs:
-                        if result := self._without_decoding(job):
-                            report(self._model.length)
-                            yield result
-                        elif len(fresh := [*fresh, job]) == batch_size:
-                            break
-                    more = len(fresh) == batch_size
+            while read.more or scheduler.busy:
+                if read.more and scheduler.wants_jobs:
+                    read = yield from self._read(jobs, batch_size, progress)
                     with self._working():
-                        scheduler.add(fresh)
-                if not scheduler.busy:
-                    continue
+                        scheduler.add(read.jobs)
                 with self._working():
                     scheduler.seat()
-                    if more and scheduler.wants_jobs:
+                    if not scheduler.busy or (read.more and scheduler.wants_jobs):
                         continue
                     finished, tokens = scheduler.advance()
-                report(tokens)
+                progress(tokens)
                 yield from finished
+        if read.error is not None:
+            raise read.error
 
     def stream(
         self,
@@ -184,7 +213,7 @@ class Decoder:
         *,
         batch_size: int = 8,
         seed: Seed = 0,
-        progress: Progress = None,
+        progress: Progress | None = None,
     ) -> Iterator[Result]:
         """Yields each image as it finishes. `requests` is read lazily, a batch at a time.
 
@@ -192,7 +221,9 @@ class Decoder:
         Request i has its own seed, or else `seed` + i, or `seed[i]`; None draws one at random.
         `progress` is called with each count of new tokens.
         """
-        return self._run(self._jobs(requests, seed), _check_batch_size(batch_size), progress)
+        return self._run(
+            self._jobs(requests, seed), _check_batch_size(batch_size), progress or _silent
+        )
 
     def generate(
         self,
@@ -200,13 +231,13 @@ class Decoder:
         *,
         seed: Seed = 0,
         batch_size: int = 8,
-        progress: Progress = None,
+        progress: Progress | None = None,
     ) -> list[Result]:
         """`stream`'s results in the order of `prompts`. An error in one raises ValueError."""
         jobs, results = self._checked(prompts, seed), []
         if np.ndim(seed) and np.size(seed) != len(jobs):
             raise ValueError("seed must be one 64-bit integer, or one for each prompt")
-        for result in self._run(iter(jobs), _check_batch_size(batch_size), progress):
+        for result in self._run(iter(jobs), _check_batch_size(batch_size), progress or _silent):
             if result.error is not None:
                 raise ValueError(result.error)
             results.append(result)
@@ -241,6 +272,4 @@ class Decoder:
 
 
 def _check_batch_size(batch_size: int) -> int:
-    if not isinstance(batch_size, (int, np.integer)) or batch_size < 1:
-        raise ValueError(f"batch_size must be an integer of at least 1, not {batch_size!r}")
-    return int(batch_size)
+    return checks.integer("batch_size", requests.whole(batch_size), 1)

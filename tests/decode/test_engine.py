@@ -121,6 +121,18 @@ def test_a_fault_is_reported_and_the_others_finish():
         results[1].image  # noqa: B018
 
 
+def test_the_images_asked_for_come_before_the_inputs_own_error():
+    def requests():
+        yield from [torch.randn(2, 5), "a fox", torch.randn(3, 5)]
+        raise KeyError("the queue broke")
+
+    found = []
+    with pytest.raises(KeyError, match="queue"):
+        for result in ld.Decoder(llamagen(caption=(6, 5))).stream(requests()):
+            found.append((result.index, result.error is None))
+    assert sorted(found) == [(0, True), (1, False), (2, True)]
+
+
 def test_places_are_refilled_at_once():
     model, passes = llamagen(grid=8), []
     model.register_forward_hook(lambda *_: passes.append(1))
@@ -227,6 +239,23 @@ def test_where_the_size_shapes_the_image_auto_gives_that_sizes_images(clock):
     assert found == ld.Decoder(model, drafter_for(model), draft="corrected", nodes=4).generate(
         [0, 1, 2]
     )
+
+
+def test_in_bf16_auto_keeps_to_one_size_from_an_images_first_token(clock):
+    ran, model = clock(lambda n: max(1, n / 4)), llamagen(grid=6).bfloat16()
+    found = ld.Decoder(model).generate([0, 1, 2], batch_size=2)
+    expected = ld.Decoder(model, nodes=ran[-1]).generate([0, 1, 2], batch_size=2)
+    assert [(r, r.nodes) for r in found] == [(r, r.nodes) for r in expected]
+
+
+def test_auto_says_when_it_leaves_a_rule_nothing_to_do(clock):
+    clock(lambda n: n**2)
+    model = llamagen(vocabulary=3, grid=8)
+    rule = lk.Lantern(lk.proximity_table(model.codebook(), 2), 0.1)
+    with pytest.warns(UserWarning, match="the rule has no effect"):
+        ld.Decoder(model, drafter_for(model), rule=rule).generate([0])
+    clock(lambda n: 1)  # so small a vocabulary has too few candidates for some sizes
+    assert ld.Decoder(model, drafter_for(model), rule=rule).calibrate([0]).nodes > 32
 
 
 def test_defaults():

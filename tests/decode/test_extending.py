@@ -98,3 +98,10 @@ def test_a_broken_drafter_is_named():
     drafter.nodes = 3
     with pytest.raises(ValueError, match="a draft's tree"):
         ld.Decoder(llamagen(), draft=drafter).generate([0])
+
+
+def test_memory_that_would_not_follow_its_image_is_refused():
+    drafter = Counting()
+    drafter.observe = lambda batch, _: batch.memory.__setitem__("steps", batch.memory["steps"] + 1)
+    with pytest.raises(TypeError, match="in place"):
+        ld.Decoder(llamagen(), draft=drafter).generate([0])

@@ -6,6 +6,7 @@ import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -59,6 +60,18 @@ def test_torchs_modes_change_nothing(mode, decoder):
 def test_a_used_decoder_can_be_copied(duplicate, decoder):
     expected = decoder.generate(PROMPTS)
     assert duplicate(decoder).generate(PROMPTS) == expected == decoder.generate(PROMPTS)
+
+
+def test_what_the_first_release_took_still_works():
+    model = llamagen()
+    expected = ld.Decoder(model, drafter_for(model), draft="dynamic").generate([0, 0], seed=3)
+    compiled = [torch.compile(x, backend="eager") for x in (model, drafter_for(model))]
+    torch.set_default_dtype(torch.float64)
+    try:
+        decoder = ld.Decoder(*compiled, draft="dynamic")
+        assert decoder.generate(np.zeros(2), seed=3.0, batch_size=torch.tensor(2)) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_result_holds_no_model(decoder):

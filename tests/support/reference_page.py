@@ -14,7 +14,7 @@ HEAD = """\
 # Reference
 
 Every public name and flag. Releases keep all of them working. `help(name)` gives shapes and
-details. `tests/support/reference_page.py` makes this page from the code, and a test keeps it current.
+details. `tests/support/reference_page.py` makes this page, and a test keeps it current.
 """
 NOT_MADE_BY_USERS = {"Rule", "Verdict", "NoisyVerdict", "Result", "Drafter", "AssumedSetting"}
 

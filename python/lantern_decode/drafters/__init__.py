@@ -9,7 +9,7 @@ from lantern_kernels import checks
 
 from ..engine.drafter import Drafter
 from ..engine.runner import Size
-from ..engine.tuner import NODES
+from ..engine.tuner import node_counts
 from ..models.base import ImageModel
 from ..models.eagle import Eagle
 from .corrected import Corrected
@@ -141,7 +141,7 @@ def choose(
     if shapes.nodes != "auto":
         counts = [checks.integer("nodes", shapes.nodes, 1, checks.MAX_NODES)]
     elif name in ("recall", "corrected") or (not draft and shapes == Shapes()):
-        counts = [nodes for nodes in NODES if nodes <= model.length]
+        counts = [nodes for nodes in node_counts(model.device) if nodes <= model.length]
         if name == "recall" and network is not None:
             networks.append(None)  # where arithmetic is the limit, recall is faster without it
     built = [(_build(name, model, one, shapes, n), one) for one in networks for n in counts]

@@ -31,7 +31,7 @@ class Dynamic(EagleTree):
         )
         self.beam, self.nodes = beam, min(nodes, len(level))
         # The small cost of a level puts a certain child behind its parent, never level with it.
-        self.cost = (-1e-3 * level).to(model.device)
+        self.cost = (-1e-3 * level.float()).to(model.device)
         # For a candidate, the expanded node above it; for an expanded node, its level's first.
         self.above = ((torch.arange(len(level)) - 1).clamp(min=0) // beam).to(model.device)
         firsts = [0] + [int((level < n).sum()) for n in range(1, depth) for _ in range(beam)]

@@ -17,6 +17,17 @@ from . import cache
 from .guidance import Guidance
 
 
+class _Views(dict[str, Tensor]):
+    """A drafter's memory as one graph sees it. A new tensor here would not move with its image."""
+
+    def __setitem__(self, name: str, value: Tensor) -> None:
+        if value is not self.get(name):  # `+=` assigns the same tensor again
+            raise TypeError(
+                f"batch.memory[{name!r}] cannot be assigned: make it in `allocate`, "
+                "and update it in place, as with `copy_`"
+            )
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Every tensor starts with the B places. A drafter reads them, and writes only `memory`."""
@@ -78,7 +89,7 @@ class Batch:
     def first(self, places: int) -> "Batch":
         """A smaller batch over the same memory."""
         views: dict[str, Any] = {name: x[:places] for name, x in self._own_tensors().items()}
-        memory = {name: x[:places] for name, x in self.memory.items()}
+        memory = _Views({name: x[:places] for name, x in self.memory.items()})
         return dataclasses.replace(self, memory=memory, **views)
 
     def take(self, place: int, source: "Batch", its_place: int) -> None:

@@ -1,4 +1,4 @@
-"""Classifier-free guidance's doubled rows. No other file knows their order."""
+"""Classifier-free guidance's doubled rows. The engine and the drafters go through this file."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,10 @@ from ..models.base import Prefix
 
 
 class Guidance(NamedTuple):
-    """A place's rows are adjacent, so the first places of a batch own its first rows."""
+    """A place's rows are adjacent, so the first places of a batch own its first rows.
+
+    The kernels that write the model's inputs, `place_nodes` and `gather_inputs`, rely on that.
+    """
 
     rows: int  # of a place: its prompt's and, if there are 2, its null or negative prompt's
 

@@ -22,8 +22,14 @@ def _plain(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
+def whole(value: Any) -> Any:
+    """3.0 as 3, from Python, torch or NumPy. Anything else is left for its own check."""
+    value = _plain(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def check_seed(seed: Any) -> int:
-    seed = _plain(seed)
+    seed = whole(seed)
     if not isinstance(seed, int) or not -(2**63) <= seed < 2**63:
         raise ValueError(f"a seed must be a 64-bit integer, not {seed!r}")
     return seed
@@ -62,7 +68,7 @@ class Request:
 
     def __post_init__(self) -> None:
         checked = check_sampling({name: getattr(self, name) for name in SAMPLING})
-        checked["prompt"] = _plain(self.prompt)
+        checked["prompt"] = whole(self.prompt)
         if self.seed is not None:
             checked["seed"] = check_seed(self.seed)
         if self.prefix is not None:

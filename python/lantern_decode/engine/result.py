@@ -13,7 +13,7 @@ from ..models.base import ImageModel, Prompt
 
 @dataclass(frozen=True)
 class Result:
-    """One image. Results are equal if they hold the same image, however it was drafted.
+    """One image. Results are equal if their seeds and tokens are, however they were drafted.
 
     Attributes:
         tokens: the codes, and one id for each forced token. A request's prefix is included.
@@ -26,11 +26,11 @@ class Result:
         error: None, or why there is no image. `tokens` is then empty.
     """
 
-    prompt: Prompt
+    prompt: Prompt = field(compare=False)
     seed: int
     tokens: list[int] = field(repr=False)
     steps: int = field(compare=False)
-    relaxed: int
+    relaxed: int = field(compare=False)
     _model: InitVar[ImageModel | None] = None  # no field, so that `asdict` leaves it out
     index: int = field(default=0, compare=False)
     nodes: list[list[int]] = field(default_factory=list, repr=False, compare=False)

@@ -3,8 +3,11 @@
 import collections
 import itertools
 import logging
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import torch
 
 import lantern_kernels as lk
 
@@ -82,6 +85,8 @@ class Scheduler:
         self.runner, self.tuners = runner, tuners
         self.tuner: Tuner | None = None
         self.largest = methods[max(methods)]
+        # Whether every size draws the same image. Coarser rounding lets the size show.
+        self.any_size = self.largest.drafter.shares_noise and model.dtype == torch.float32
         self.ready: collections.deque[_Ready] = collections.deque()
         self.seated: list[Job] = []
         self.reported = 0  # of the seated images' tokens
@@ -143,25 +148,26 @@ class Scheduler:
             self.runner.batch.take(len(self.seated), ready.batch, ready.place)
             self.seated.append(ready.job)
             newcomers.append(ready)
-        if len(self.methods) > 1 and self.tuner is None:
+        if newcomers and len(self.methods) > 1 and self.tuner is None:
             self._tune(newcomers)
 
     def _tune(self, first: Sequence[_Ready]) -> None:
-        """Under shared noise the size cannot change an image, so each batch size gets its own.
-
-        Otherwise a decoder keeps its first choice, and the images that were timed start again.
-        """
+        """Under shared noise each batch size gets its own choice. Otherwise a decoder keeps one."""
         assert self.runner is not None
-        batch, free = self.runner.batch, self.largest.drafter.shares_noise
-        key = ((len(first) - 1).bit_length(), batch.guidance) if free else None
+        batch, (drafter, rule, _) = self.runner.batch, self.largest
+        key = ((len(first) - 1).bit_length(), batch.guidance) if drafter.shares_noise else None
         if key not in self.tuners:
             tuner = Tuner()
             tuner.calibrate(self.runner, len(first))
             self.tuners[key] = tuner
-            nodes, tokens, gain, _ = tuner.expect(tuner.size)
+            nodes, tokens, gain, network = tuner.expect(tuner.size)
             _LOG.info("nodes: %d, for about %.1f tokens a step, gain %.2f", nodes, tokens, gain)
-            for place, ready in enumerate(() if free else first):
-                batch.take(place, ready.batch, ready.place)
+            if nodes == 1 and not isinstance(rule, lk.Exact):
+                message = "plain decoding is fastest here, so the rule has no effect; give nodes"
+                warnings.warn(message, stacklevel=1)
+            if network or not self.any_size:  # the network has missed steps, or the sizes showed
+                for place, ready in enumerate(first):
+                    batch.take(place, ready.batch, ready.place)
         self.tuner = self.tuners[key]
 
     def advance(self) -> tuple[list[Result], int]:
@@ -184,9 +190,9 @@ class Scheduler:
                 self.seated[place] = last
                 runner.batch.take(place, runner.batch, len(self.seated))
 
-        if self.tuner and self.largest.drafter.shares_noise and not any(r.error for r in results):
+        if self.tuner and self.any_size and not any(r.error for r in results):
             self.tuner.record(size, steps * images, sum(counts) - sum(before))
             if finished:  # an image's rows differ, so a part of one would mislead
-                self.tuner.choose()
+                self.tuner.revise()
         fresh, self.reported = sum(counts) - self.reported, sum(counts) - length * len(finished)
         return results, fresh

@@ -1,12 +1,13 @@
 """Chooses the number of nodes that gives the most tokens a second."""
 
 import math
+from collections.abc import Iterable
 from time import perf_counter
 from typing import NamedTuple
 
-from .runner import Runner, Size
+import torch
 
-NODES = (1, 2, 4, 8, 16, 32, 64)  # the sizes to choose among
+from .runner import Runner, Size
 
 _PLAIN = Size(1, False)
 _MARGIN = 1.05  # drafting must promise this gain, since a few timings are noisy
@@ -20,6 +21,11 @@ class Choice(NamedTuple):
     tokens_a_step: float  # expected
     gain: float  # the expected speed, as a multiple of plain decoding's
     network: bool  # whether the trained drafter is used
+
+
+def node_counts(device: torch.device) -> tuple[int, ...]:
+    """Those to choose among. Elsewhere than on a CPU each costs a graph, so there are fewer."""
+    return (1, 2, 4, 8, 16, 32, 64) if device.type == "cpu" else (1, 4, 16, 64)
 
 
 def _reach(nodes: int) -> float:
@@ -51,9 +57,13 @@ class Tuner:
     def _gain(self, size: Size) -> float:
         return self.expect(size).gain
 
-    def choose(self) -> None:
-        best = max(self.seconds, key=self._gain)
+    def _choose(self, sizes: Iterable[Size]) -> None:
+        best = max(sizes, key=self._gain)
         self.size = best if self._gain(best) >= _MARGIN else _PLAIN
+
+    def revise(self) -> None:
+        """A network that was left out stays out: it has not read the images in progress."""
+        self._choose(size for size in self.seconds if size.network <= self.size.network)
 
     def _time(self, runner: Runner, images: int, size: Size, steps: int) -> None:
         length, counts, times = runner.batch.model.length, runner.counts(images), []
@@ -67,17 +77,21 @@ class Tuner:
             self.record(size, len(uncut), sum(uncut))
         self.seconds[size] = min(times[untimed:])
 
+    def _climb(self, runner: Runner, images: int, sizes: Iterable[Size]) -> None:
+        """Times growing sizes, until one is worse than the size before it."""
+        last = None
+        for size in sorted(sizes):
+            self._time(runner, images, size, 2)
+            if last and self._gain(size) < self._gain(last):
+                return
+            last = size
+
     def calibrate(self, runner: Runner, images: int) -> None:
-        """Times real steps at growing sizes, until one is worse than the size before it."""
+        """Takes real steps with the images in the first places."""
         self._time(runner, images, _PLAIN, 3)
-        for network in (False, True):
-            gains: list[float] = []
-            for size in sorted(s for s in runner.methods if s.network == network and s.nodes > 1):
-                self._time(runner, images, size, 2)
-                # Two nodes may lose to one through a fixed cost that more nodes would repay.
-                if gains and self._gain(size) < self._gain(size._replace(nodes=size.nodes // 2)):
-                    break
-                gains.append(self._gain(size))
-            if gains and max(gains) < _HOPELESS:
-                break
-        self.choose()
+        self._climb(runner, images, (s for s in runner.methods if s != _PLAIN and not s.network))
+        # A network adds a fixed cost, so it is not at its best with fewer nodes than do without it.
+        best = max(self.seconds.keys() - {_PLAIN}, key=self._gain, default=_PLAIN)
+        if self._gain(best) >= _HOPELESS:
+            self._climb(runner, images, (s for s in runner.methods if s.network and s > best))
+        self._choose(self.seconds)

@@ -84,8 +84,8 @@ class LlamaGen(ImageModel):
     def check(self, prompt: Prompt) -> None:
         if self.labels or not isinstance(prompt, Tensor):
             super().check(prompt)
-            if self.captions is not None:
-                self.captions.load()
+            if not self.labels:
+                self._encoder().load()
         elif prompt.shape[1:] != self.caption[1:] or not 0 < len(prompt) <= self.caption[0]:
             slots, width = self.caption
             raise ValueError(f"a caption must be [1 to {slots}, {width}], not {[*prompt.shape]}")
@@ -95,16 +95,16 @@ class LlamaGen(ImageModel):
     ) -> Prefix:
         negatives = self.negatives(prompts, negatives)
         rows = prompts if self.labels else [*prompts, *negatives]
-        embeds, start = self.cls_embedding([self._read(row) for row in rows])
+        embeds, start = self.cls_embedding(
+            [self._encoder()(x) if isinstance(x, str) else x for x in rows]
+        )
         zeros = torch.zeros_like(start)
         return Prefix(embeds, start, zeros, zeros[:, None].expand(-1, embeds.shape[1]), zeros)
 
-    def _read(self, prompt: Prompt | None) -> Prompt | None:
-        if not isinstance(prompt, str):
-            return prompt
+    def _encoder(self) -> Captions:
         if self.captions is None:
             raise ValueError("this model has no text encoder; give captions as tensors of states")
-        return self.captions(prompt)
+        return self.captions
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.tok_embeddings(tokens)

@@ -54,7 +54,8 @@ class Method(NamedTuple):
         read = [*_DRAFT_READS.get(self.draft, ()), *(("k", "budget") if RULES.get(rule) else ())]
         usual = _USUAL if self.draft in ("jacobi", "dynamic") else {}
         given = {name: value for name, value in self._asdict().items() if value is not None}
-        return Method(self.draft, rule, **{name: (usual | given).get(name) for name in read})
+        values: dict[str, Any] = self._asdict() | usual | given
+        return Method(self.draft, rule, **{name: values[name] for name in read})
 
     @property
     def size(self) -> int | str | None:

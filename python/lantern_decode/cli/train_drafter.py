@@ -40,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 class _Data(NamedTuple):
     source: token_set.Source
-    count: int
+    images: int
     settings: runs.Settings
     listed: list[Any]  # what a folder of format 1 knew them by
 
@@ -94,7 +94,7 @@ def run(args: Namespace) -> None:
     model, entries = options.load(args, pixels=bool(args.images))
     listed = [entry.prompt for entry in entries]
     data = _from_images(args, model) if args.images else _from_samples(args, model, listed)
-    count, listed = data.count, data.listed
+    count, listed = data.images, data.listed
 
     training = dataclasses.asdict(recipe) | {"processes": size}
     settings = {"command": "train-drafter"} | identity.of_model(

@@ -72,7 +72,7 @@ def tidy(folder: Path, count: int) -> np.ndarray:
                         file.seek(offset)
                         out.write(_content(file.readline()) + b"\n")
     done = offsets >= 0
-    for index in np.flatnonzero(done):
+    for index in map(int, np.flatnonzero(done)):
         image = folder / _name(index)
         done[index] = image.exists() and image.stat().st_size > 0
     return done

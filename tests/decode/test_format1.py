@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from lantern_decode.cli import options
+
 OLD = Path(__file__).parents[1] / "data/format1"
 MODEL = ["--model", "gpt.pt", "--vq", "vq.pt", "--grid", 4, "--heads", 2, "--device", "cpu"]
 GENERATE = {
@@ -90,3 +92,8 @@ def test_training_ends_as_it_would_have(lantern):
     last = json.loads(Path("training/history.jsonl").read_text().splitlines()[1])
     assert last == pytest.approx({"epoch": 2, "loss": 0.5533334, "top3": 0.4}, rel=1e-4)
     assert "0.400" in lantern(*TRAIN)
+
+
+def test_a_flag_that_it_never_knew_is_a_difference(lantern, monkeypatch):
+    monkeypatch.setattr(options, "negative_prompt", lambda *_: "blur")  # as for a text model
+    assert "negative_prompt is not set there" in lantern(*generate("jacobi"), fails=True)

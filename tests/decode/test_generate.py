@@ -1,4 +1,5 @@
 import json
+import subprocess
 import tracemalloc
 from pathlib import Path
 
@@ -226,3 +227,10 @@ def test_ones_own_drafter_and_rule_come_only_from_the_command_line(command, lant
         json.dumps(json.loads(stored.read_text()) | {"draft": f"{tmp_path}/trap.py:x"})
     )
     assert "draft is" in lantern(*command, "--nodes", 2, fails=True)
+
+
+def test_a_rank_with_faults_lets_the_other_finish(torchrun, tmp_path):
+    flags = [*save(overflowing(), tmp_path), "--dtype", "float16", "--nodes", 1, "--batch-size", 1]
+    with pytest.raises(subprocess.CalledProcessError):  # all of the first rank's images fail
+        torchrun("generate", *flags, "--label", *[1, 2] * 20, "--out", tmp_path / "out")
+    assert [record["index"] for record in records(tmp_path / "out")] == list(range(1, 40, 2))

@@ -93,7 +93,7 @@ def test_a_run_keeps_the_size_that_auto_chose(flags, size, command, lantern, tmp
     sizes = iter([4, 8])  # as if the machine were busier the second time
 
     def calibrate(self, _):
-        return Choice(next(sizes), 2, 1.5) if len(self._methods) > 1 else None
+        return Choice(next(sizes), 2, 1.5, True) if len(self._methods) > 1 else None
 
     monkeypatch.setattr(Decoder, "calibrate", calibrate)
     assert "chose 4: expect 2.0 tokens a step, 1.50 times" in lantern(*command)

@@ -30,14 +30,11 @@ def _drafter(methods: Methods) -> str:
     return runs.digest(_bits(methods.drafter.parameters() if methods.drafter else ()))
 
 
-def _assume(what: str) -> None:
-    warnings.warn(f"this folder's older format did not record {what}", stacklevel=2)
-
-
 def _model(old: Settings, new: Settings, model: ImageModel) -> Settings:
     """`new`, with the model and the sampling that `old` recorded."""
     whole, vq = _bits(model.parameters()), _bits(model.vq.parameters() if model.vq else ())
     found = new | {key: old[key] for key in ("family", "grid", "heads", "seed")}
+    found["negative_prompt"] = None  # there was no such flag
     if old["model"] not in (runs.digest(whole), runs.digest(whole - vq)):
         found["model"] = old["model"]
     there, here = old["text_encoder"], identity.text_encoder(model)
@@ -51,7 +48,7 @@ def _model(old: Settings, new: Settings, model: ImageModel) -> Settings:
 def _accepted(folder: Path, found: Settings, new: Settings, assumed: str | None) -> Settings:
     runs.check_same(folder, found, new)
     if assumed:
-        _assume(assumed)
+        warnings.warn(f"this folder's older format did not record {assumed}", stacklevel=2)
     return found
 
 
@@ -104,9 +101,8 @@ def sweep(
     names = [str(path.relative_to(args.reference)) for path in references] or None
     if old["reference"] != runs.digest(names):
         found["reference"] = old["reference"]
-    _accepted(
-        args.out, found, new, names and "what the reference images hold; no change was assumed"
-    )
+    assumed = "what the reference images hold; no change was assumed" if names else None
+    _accepted(args.out, found, new, assumed)
     shapes = _shapes(old, methods, [parse_tree(given) for given in args.tree or []])
     # Its Inception features came from images that were resized in another way than FID's.
     same = (old["features"], old["feature_size"]) == (args.features, args.feature_size)

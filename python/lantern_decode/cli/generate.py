@@ -45,7 +45,7 @@ def _draw(
         return Request(entries[index].prompt, seed=args.seed + index, negative_prompt=negative)
 
     if len(pending):
-        _say_size(decoder.calibrate(map(request, pending[: args.batch_size].tolist())))
+        _say_size(args, decoder.calibrate(map(request, pending[: args.batch_size].tolist())))
     earlier, made, steps, began = len(share) - len(pending), 0, 0, time.perf_counter()
     with image_progress(len(share), length, earlier, hidden=rank > 0) as progress:
         requests = map(request, map(int, pending))
@@ -58,18 +58,18 @@ def _draw(
                 tqdm.write(f"image {index} failed: {result.error}", file=sys.stderr)
     report = f"{made} new and {earlier} earlier images in {args.out}"
     if made:
-        report += (
-            f": {made * length / steps:.2f} tokens a step, {time.perf_counter() - began:.1f} s"
-        )
+        rate, seconds = made * length / steps, time.perf_counter() - began
+        report += f": {rate:.2f} tokens a step, {seconds:.1f} s"
     print(f"rank {rank}: {report}" if size > 1 else report)
     return len(pending) - made
 
 
-def _say_size(choice: Choice | None) -> None:
+def _say_size(args: Namespace, choice: Choice | None) -> None:
     if choice and runs.rank_and_size()[0] == 0:
         gain = f"{choice.tokens_a_step:.1f} tokens a step, {choice.gain:.2f} times as fast as"
         why = f"expect {gain} plain decoding" if choice.nodes > 1 else "no draft is faster here"
-        print(f"--nodes auto chose {choice.nodes}: {why}", file=sys.stderr)
+        alone = ", without the drafter" if args.drafter and not choice.network else ""
+        print(f"--nodes auto chose {choice.nodes}{alone}: {why}", file=sys.stderr)
 
 
 def _method(args: Namespace, available: Methods, tree: object, recorded: runs.Settings) -> Method:
@@ -77,12 +77,9 @@ def _method(args: Namespace, available: Methods, tree: object, recorded: runs.Se
     flags = {name: getattr(args, name) for name in methods.FLAGS} | {"tree": tree}
     earlier = recorded.get("draft") if recorded.get("draft") in drafters.NAMES else None
     method = available.choose(args.draft or earlier, args.rule, **flags)
-    left_open = args.nodes in (None, "auto") and not (args.window and method.window)
-    if (
-        method.draft == earlier != "recall"
-        and left_open
-        and (method.size == "auto" or not args.draft)
-    ):
+    size_given = args.nodes not in (None, "auto") or (args.window and method.window)
+    size_open = not size_given and (method.size == "auto" or not args.draft)
+    if size_open and method.draft == earlier != "recall":
         method = method.sized(Method.from_settings(recorded).effective().size)
     for flag in methods.unused_flags(args, [method]):
         where = f"under --draft {args.draft or method.draft} and --rule {args.rule or 'exact'}"
@@ -119,12 +116,13 @@ def run(args: Namespace) -> None:
     sizes = ("nodes", "window") if timed else ()
     with runs.claim(args.out, settings, image_folder.OUTPUTS, upgrade, adopted=sizes) as agreed:
         if timed:
-            _say_size(choice if Method.from_settings(agreed) == method else None)
+            _say_size(args, choice if Method.from_settings(agreed) == method else None)
             decoder = available.decoder(Method.from_settings(agreed))
         failed = _draw(args, decoder, model.length, entries, negative)
         complete = image_folder.tidy(args.out, len(entries)).all()
         if complete and (args.npz or args.npz_size):  # under torchrun, in the last to finish
             side = args.npz_size or model.side()
             print(f"saved {image_folder.write_npz(args.out, len(entries), side)}")
+    runs.wait_for_the_others()
     if failed:
-        runs.fail_after_the_others(args.out, f"{failed} of the images failed, as listed above")
+        raise ValueError(f"{failed} of the images failed, as listed above")

@@ -93,7 +93,7 @@ class _Sweep:
             charts.ambiguity(self.args.out / "ambiguity.png", top)
         row = Row(method._asdict(), drawn.figures(), {}, drawn.by_depth(), drawn.by_cell())
         if choice := decoder.calibrate(self.requests[: self.args.batch_size]):
-            row.nodes_chosen = choice.nodes
+            row.nodes_chosen, row.drafter_used = choice.nodes, choice.network
         files.write_json(path, row.stored())
         return row
 
@@ -165,13 +165,10 @@ def run(args: Namespace) -> None:
         entries = prompts.spread(prompts.one_caption_an_image(entries), args.count)
 
     available = Methods(args, model)
-    grid, sweep = (
-        _grid(args, available, trees),
-        _Sweep(args, available, [e.prompt for e in entries]),
-    )
-    contents = (
-        runs.digest(sorted(map(str, fingerprints.of_files(references)))) if references else None
-    )
+    grid = _grid(args, available, trees)
+    sweep = _Sweep(args, available, [entry.prompt for entry in entries])
+    hashes = sorted(map(str, fingerprints.of_files(references)))
+    contents = runs.digest(hashes) if references else None
     metrics = sweep_metrics.choose(args, model, references, contents, sweep.reference_tokens)
 
     settings = {"command": "sweep"} | identity.of_model(args, model)
@@ -191,5 +188,6 @@ def run(args: Namespace) -> None:
         failed = sweep.fill(grid, metrics)
         with runs.lock(args.out):
             _report(args, metrics)
+    runs.wait_for_the_others()
     if failed:
-        runs.fail_after_the_others(args.out, f"{failed} of the rows failed, as listed above")
+        raise ValueError(f"{failed} of the rows failed, as listed above")

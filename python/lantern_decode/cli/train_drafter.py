@@ -76,6 +76,8 @@ def _train(args: Namespace, model: ImageModel, count: int, recipe: Recipe) -> fl
     try:
         trainer = Trainer(model, *token_set.read(args.out / "tokens", count), recipe, args.out)
         trainer.run(args.save_seconds)
+        if size > 1:
+            dist.barrier()  # an exit with an error would have torchrun stop the one that saves
     finally:
         if size > 1:
             dist.destroy_process_group()
@@ -115,4 +117,4 @@ def run(args: Namespace) -> None:
     if rank == 0:
         print(f"the drafter in {args.out} has a held-out top-3 accuracy of {best:.3f}")
     if skipped and args.samples:
-        runs.fail_after_the_others(args.out, f"it was trained without {skipped} failed samples")
+        raise ValueError(f"it was trained without {skipped} failed samples")

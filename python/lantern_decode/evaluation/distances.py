@@ -48,5 +48,8 @@ def _covered(points: Tensor, others: Tensor) -> Estimate:
 
 
 def precision_and_recall(ours: Tensor, reference: Tensor) -> tuple[Estimate, Estimate]:
-    """As Kynkäänniemi et al. (2019) define them."""
+    """As Kynkäänniemi et al. (2019) define them.
+
+    torch-fidelity has the same, but cannot be imported without torchvision, which pins torch.
+    """
     return _covered(ours, reference), _covered(reference, ours)

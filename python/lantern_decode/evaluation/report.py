@@ -37,6 +37,8 @@ def setting(row: Row, name: str) -> str:
 
 def shown(row: Row, name: str, rows: Sequence[Row]) -> str:
     """`setting`, but the only drafter among `rows` needs no fingerprint."""
+    if name == "drafter" and setting(row, name) and row.drafter_used is False:
+        return "left out"
     only = len({other.method.get("drafter") for other in rows} - {None}) == 1
     return "yes" if name == "drafter" and only and setting(row, name) else setting(row, name)
 
@@ -85,12 +87,17 @@ def write_csv(path: Path, rows: list[Row]) -> None:
     text, figures = io.StringIO(), _figure_names(rows)
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(
-        [*_SETTINGS, "nodes_chosen", *(name + end for name in figures for end in ("", "_error"))]
+        [
+            *_SETTINGS,
+            "nodes_chosen",
+            "drafter_used",
+            *(name + end for name in figures for end in ("", "_error")),
+        ]
     )
     for row in rows:
         method = row.method | {"tree": row.method.get("tree") and json.dumps(row.method["tree"])}
         numbers = [x for name in figures for x in row.figures.get(name, (None, None))]
-        writer.writerow([*map(method.get, _SETTINGS), row.nodes_chosen, *numbers])
+        writer.writerow([*map(method.get, _SETTINGS), row.nodes_chosen, row.drafter_used, *numbers])
     files.write_text(path, text.getvalue())
 
 

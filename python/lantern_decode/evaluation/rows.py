@@ -28,6 +28,7 @@ class Row:
     by_depth: list[float] = field(default_factory=list)  # share of steps that accept d + 1 drafts
     by_cell: list[list[float]] = field(default_factory=list)  # share of tokens that were drafts
     nodes_chosen: int | None = None  # what "auto" took
+    drafter_used: bool | None = None  # likewise: recall can be faster without its drafter
 
     def stored(self) -> dict[str, Any]:
         return vars(self)

@@ -5,15 +5,16 @@ Files count by what they hold, never by their names. A setting that has no effec
 is also how one that run.json lacks is read: a new flag needs no new format if None is its default.
 """
 
+import datetime
 import hashlib
 import json
 import os
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+import torch.distributed as dist
 from filelock import FileLock, Timeout
 
 from . import checkpoints, files
@@ -74,13 +75,12 @@ def _in_use(folder: Path) -> bool:
     return False
 
 
-def fail_after_the_others(folder: Path, message: str) -> NoReturn:
-    """torchrun stops every process once one fails, so one that has finished waits for them."""
-    while True:
-        with lock(folder):
-            if not _in_use(folder):
-                raise ValueError(message)
-        time.sleep(1)
+def wait_for_the_others() -> None:
+    """torchrun stops every process once one exits with an error, so none leaves before the last."""
+    if dist.is_available() and dist.is_torchelastic_launched() and rank_and_size()[1] > 1:
+        dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))
+        dist.barrier()
+        dist.destroy_process_group()
 
 
 @contextmanager

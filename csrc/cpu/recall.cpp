@@ -140,16 +140,20 @@ class Grower {
 
     int costs[kChoices] = {};
     std::fill_n(node.choices, kChoices, -1);
-    if (position >= a_.length - 1) {
-    } else if (a_.forced && a_.forced.integer(position) >= 0) {
-      node.choices[0] = a_.forced.integer(position);
-    } else if (found.nearest < kNone) {
-      recall(found.nearest, node.choices, costs);
-    } else {
-      node.choices[0] = key[5] >= 0 ? key[5] : key[1], costs[0] = kCopyCost;
-    }
+    if (position < a_.length - 1) choose(node, found.nearest, costs);
     for (int i = 0, cell = index * kChoices; i < kChoices; ++i, ++cell)
       frontier_[cell] = node.choices[i] >= 0 ? (cost + costs[i]) << 11 | cell : kNone;
+  }
+
+  void choose(Node& node, int found, int* costs) const {
+    const int position = node.key[0], left = node.key[1], above = node.key[5];
+    if (a_.forced && a_.forced.integer(position) >= 0) {
+      node.choices[0] = a_.forced.integer(position);
+    } else if (found < kNone) {
+      recall(found, node.choices, costs);
+    } else {
+      node.choices[0] = above >= 0 ? above : left, costs[0] = kCopyCost;
+    }
   }
 
   const GrowTree& a_;

@@ -1,10 +1,10 @@
 """Growing a tree of drafts from what earlier passes scored: see docs/shared-noise.md.
 
 An *entry* of the memory is a node that was scored: its key, and its best tokens with their scores.
-A key is the position that the node scores, the six tokens nearest to that position, and the
-entry's *doubt* and the node's depth as doubt * 256 + depth. Three quarters of the entries are a
-ring of the target's, and the rest are an EAGLE network's guesses. csrc/cpu/recall.cpp repeats
-the constants.
+Three quarters of the entries are a ring of the target's, and the rest are an EAGLE network's
+guesses. A key is the position that the node scores, the six tokens nearest to that position, and
+its *standing*: handicap << 8 | depth. Only a guess has a handicap, which adds to every mismatch
+with it. csrc/cpu/recall.cpp repeats the constants.
 """
 
 from typing import NamedTuple
@@ -63,6 +63,21 @@ def _recalled(memory: Memory, found: Tensor) -> tuple[Tensor, Tensor]:
     return tokens.long(), torch.where(costs < MOST_COST, costs, MOST_COST).long()
 
 
+def _children(
+    memory: Memory, found: Tensor, copy: Tensor, must: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """As `_recalled`, but only `copy` if nothing was found, and only `must` if that is not -1."""
+    (tokens, costs), first = (
+        _recalled(memory, found),
+        torch.arange(CHOICES, device=found.device) == 0,
+    )
+    tokens = torch.where(found < NONE, tokens, torch.where(first, copy, -1))
+    costs = torch.where(found < NONE, costs, COPY_COST)
+    if must is None:
+        return tokens, costs
+    return torch.where(must < 0, tokens, torch.where(first, must, -1)), costs * (must < 0)
+
+
 def grow_tree(
     memory: Memory, image: Tensor, count: Tensor, forced: Tensor | None,
     length: int, row: int, nodes: int, spine: int,
@@ -76,7 +91,8 @@ def grow_tree(
     def committed(position: Tensor) -> Tensor:
         return torch.where(position >= 0, image.gather(1, position.clamp(0, length - 1)), -1).long()
 
-    # What each node offers: cost << 11 | cell, and the children's position, left tokens and source.
+    # A cell is one of a node's choices. `frontier` has path cost << 11 | cell for those not yet
+    # taken, and `offered` their tokens. `heritage` is a child's position, left tokens and source.
     frontier = torch.full((batch, nodes, CHOICES), NONE, device=device)
     offered, heritage = torch.zeros_like(frontier), torch.zeros_like(frontier[..., :4])
     tokens = torch.full((batch, nodes), -1, device=device)
@@ -88,9 +104,8 @@ def grow_tree(
         if node:
             best = frontier.flatten(1).amin(1, keepdim=True)
             if node <= spine:
-                best = torch.where(
-                    frontier[:, node - 1, :1] < NONE, frontier[:, node - 1, :1], best
-                )
+                onward = frontier[:, node - 1, :1]
+                best = torch.where(onward < NONE, onward, best)
             live, cost, cell = best < NONE, best >> 11, best & 2047
             frontier = torch.where(cells == cell[..., None], NONE, frontier)
             parent, token = cell >> 3, offered.flatten(1).gather(1, cell)
@@ -106,14 +121,9 @@ def grow_tree(
         found, true = _lookup(memory, key)
         known, mismatch = found < NONE, (true >> 18).clamp(max=WORST)
 
-        choices, costs = _recalled(memory, found)
-        only = torch.where(above[1] >= 0, above[1], token)
-        choices = torch.where(known, choices, torch.where(rank == 0, only, -1))
-        costs = torch.where(known, costs, COPY_COST)
-        if forced is not None:
-            only = forced[position.clamp(0, length - 1)]
-            choices = torch.where(only < 0, choices, torch.where(rank == 0, only, -1))
-            costs = torch.where(only < 0, costs, 0)
+        must = None if forced is None else forced[position.clamp(0, length - 1)]
+        copy = torch.where(above[1] >= 0, above[1], token)
+        choices, costs = _children(memory, found, copy, must)
         offers = ((cost * live + costs) << 11) + node * CHOICES + rank
         offers = torch.where(live & (choices >= 0) & (position < length - 1), offers, NONE)
         own = (index == node)[:, None]
@@ -124,13 +134,10 @@ def grow_tree(
         )
         heritage = torch.where(own, passed[:, None], heritage)
 
+        # The network's guess for this node would make up for 3/8 of the mismatch.
         standing = ((mismatch * 5 >> 3) << 8) + position - count
-        fields.append(
-            torch.cat(
-                [torch.where(live, x, -1) for x in (*key, standing, parent)]
-                + [torch.where(live, x, 0) for x in (source, true & 1023)], 1
-            )
-        )  # fmt: skip
+        described = torch.where(live, torch.cat([*key, standing, parent], 1), -1)
+        fields.append(torch.cat([described, source * live, (true & 1023) * live], 1))
         trusts.append(torch.where(live & (true < NONE), _trust(mismatch), 0.0))
     return torch.cat([x.t()[..., None] for x in fields], 2).contiguous(), torch.cat(trusts, 1)
 

@@ -58,7 +58,7 @@ def grow_tree_kernel(
 
     # The loop is one long chain of results, so all that it compares stays in registers.
     entry, index, rank = tl.arange(0, ENTRY_BLOCK), tl.arange(0, NODE_BLOCK), tl.arange(0, _CHOICES)
-    held = ()
+    held: tl.tuple = ()
     for field in tl.static_range(_KEY):
         at = keys + (request * _KEY + field) * ENTRIES + entry
         held += (tl.load(at, entry < ENTRIES, other=-1),)
@@ -78,7 +78,7 @@ def grow_tree_kernel(
         live, depth, source = best < _NONE, passed >> 11, passed & 2047
         position = count + depth
         tokens = tl.where((index == node) & live, token, tokens)
-        key = (position, token, two_left, three_left)
+        key: tl.tuple = (position, token, two_left, three_left)
         for i in tl.static_range(3):  # the spine stands in for any drafts in the row above
             up = position - row + 1 - i
             drafted = _pick(tokens, index == up - count + 1)

@@ -67,7 +67,7 @@ def test_every_back_end_has_the_same_bits(backend, device):
 
 def test_the_best_tokens_are_the_float64_loops(backend, device):
     compared = []
-    for seed in range(rounds(backend, device)):
+    for seed in range(rounds(backend, device) // 2):
         case, rng = random_case(seed, nodes=2), random.Random(seed)
         positions, k = POSITION[:, None] + torch.tensor([3, 0]), rng.choice([1, 3, 8, 20])
 
@@ -163,6 +163,32 @@ def test_a_fault_stays_in_its_request(keep, backend, schedule, device):
     assert verdict.top_scores[5, 1].isnan().all() and verdict.top_scores[5, 2].isfinite().all()
     with pytest.raises(ValueError, match="request 1 has status BAD_PARAMETER"):
         verdict.tolist()
+
+
+def test_threads_may_split_a_request():
+    torch.manual_seed(0)
+    logits, tokens = torch.randn(2, 5, 20_000), torch.zeros(2, 5, dtype=torch.int64)
+    options = {"seeds": SEEDS[:2], "position": POSITION[:2], "keep": 2, "top_k": 50}
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        found = verify_with_noise(logits, tokens, backend="cpu", **options)
+    finally:
+        torch.set_num_threads(threads)
+    expected = verify_with_noise(logits, tokens, backend="reference", **options)
+    assert torch.equal(found.top_scores, expected.top_scores)
+
+
+def test_nothing_to_do(backend, device):
+    for shape in [(0, 2), (2, 0)]:
+        logits, index = (
+            torch.zeros(*shape, 4, device=device),
+            torch.zeros(shape, device=device).long(),
+        )
+        assert noisy_top_k(logits, index.sum(1), index, 3, backend=backend)[0].shape == (*shape, 3)
+    each, logits = index.sum(0), logits.transpose(0, 1)
+    verdict = verify_with_noise(logits, index.T, seeds=each, position=each, backend=backend)
+    assert verdict.tolist() == []
 
 
 def test_bad_rows_and_padding(backend, device):

@@ -35,7 +35,7 @@ def grow(entries, size, image, forced, length, row, nodes, spine):
         near += [(along, position - row + side) for side in (1, 0, -1)]
         context = [tokens[at] if at >= 0 else -1 for tokens, at in near]
         ranked = sorted(
-            (e["doubt"] + differing(context, e["context"]), e["depth"], number)
+            (e["handicap"] + differing(context, e["context"]), e["depth"], number)
             for number, e in entries.items()
             if e["position"] == position
         )
@@ -53,7 +53,7 @@ def grow(entries, size, image, forced, length, row, nodes, spine):
             "token": token, "parent": parent, "position": position, "path": path,
             "context": context, "depth": position - len(image), "source": source,
             "nearest": nearest, "trust": 0 if mismatch is None else 1 - mismatch / 75,
-            "doubt": (43 if mismatch is None else mismatch) * 5 // 8,
+            "handicap": (43 if mismatch is None else mismatch) * 5 // 8,
             "passes": ranked[0][2] if ranked else source,
         })  # fmt: skip
     return tree
@@ -110,7 +110,7 @@ def test_an_image_of_trees(length, row, most, forces, fused_or_reference, device
                     choices[b, n, : len(tokens)] = torch.tensor(tokens)
                     scores[b, n, : len(tokens)] = torch.tensor(values)
                     loop[entry] = tree[n] | {"choices": tokens, "scores": values}
-                    loop[entry]["doubt"] *= guessing
+                    loop[entry]["handicap"] *= guessing
         passes = None if guessing else torch.full((batch,), turn, device=device)
         stored = remember(memory, grown, choices.to(device), scores.to(device), passes, **on)
         assert stored.tolist() == [entries] * batch

@@ -59,13 +59,13 @@ def test_a_seed_gives_the_same_tokens_however_it_is_drafted(
 def test_changing_sizes_and_ruined_memory_cost_only_steps(trained, plain, monkeypatch):
     rng, step = random.Random(0), Runner.step
 
-    def erratic(self, images, nodes):
+    def erratic(self, images, _):
         for name, held in self.batch.memory.items() if rng.random() < 0.2 else ():
             if held.is_floating_point():
                 held[torch.rand(held.shape) < 0.1] = rng.choice([torch.nan, -torch.inf, 1e30])
             elif name in ("keys", "choices"):
                 held.random_(-1, 64)
-        step(self, images, rng.choice([1, 2, 4, 8, 32]))
+        step(self, images, rng.choice([size for size in self.methods if size.nodes < 64]))
 
     torch.manual_seed(0)
     monkeypatch.setattr(Runner, "step", erratic)

@@ -97,3 +97,10 @@ def test_training_ends_as_it_would_have(lantern):
 def test_a_flag_that_it_never_knew_is_a_difference(lantern, monkeypatch):
     monkeypatch.setattr(options, "negative_prompt", lambda *_: "blur")  # as for a text model
     assert "negative_prompt is not set there" in lantern(*generate("jacobi"), fails=True)
+
+
+def test_a_recorded_tree_is_compared_by_its_paths(lantern):
+    record = Path("static/run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"tree": [[1], [0], [0, 0]]}))
+    assert "tree is" in lantern(*generate("static"), "--tree", "[[0],[1]]", fails=True)
+    assert "3 earlier" in lantern(*generate("static"), "--tree", "[[1],[0],[0,0]]")

@@ -169,3 +169,14 @@ def test_so_does_a_slip_inside_our_own_code(command, monkeypatch):
     monkeypatch.setattr(runs, "rank_and_size", lambda: (0, 1, 2))
     with pytest.raises(ValueError, match="too many values"):
         main(list(map(str, command)))
+
+
+@pytest.mark.parametrize("first", ["", "--draft none"])
+def test_a_relaxed_rule_never_goes_on_with_an_exact_run(first, command, lantern, failing):
+    lantern(*command, "--nodes", 1, *first.split())
+    assert "rule is exact there" in failing(*command, "--rule", "bounded", "--nodes", 4)
+
+
+@pytest.mark.parametrize("plain", ["--draft none", "--nodes 1"])
+def test_a_rule_without_drafts_is_pointed_out(plain, command, lantern):
+    assert "--rule has no effect" in lantern(*command, *plain.split(), "--rule", "bounded")

@@ -76,6 +76,9 @@ def _method(args: Namespace, available: Methods, tree: object, recorded: runs.Se
     """Without --draft, a run goes on with the draft and the size that it recorded."""
     flags = {name: getattr(args, name) for name in methods.FLAGS} | {"tree": tree}
     earlier = recorded.get("draft") if recorded.get("draft") in drafters.NAMES else None
+    relaxed = args.rule not in (None, "exact")
+    if relaxed and earlier in ("recall", "none"):  # that run was exact, so this is another
+        earlier = None
     method = available.choose(args.draft or earlier, args.rule, **flags)
     size_given = args.nodes not in (None, "auto") or (args.window and method.window)
     size_open = not size_given and (method.size == "auto" or not args.draft)
@@ -84,6 +87,8 @@ def _method(args: Namespace, available: Methods, tree: object, recorded: runs.Se
     for flag in methods.unused_flags(args, [method]):
         where = f"under --draft {args.draft or method.draft} and --rule {args.rule or 'exact'}"
         warnings.warn(f"{flag} has no effect {where}", stacklevel=1)
+    if relaxed and (method.draft == "none" or method.size == 1):
+        warnings.warn("--rule has no effect on plain decoding, which has no drafts", stacklevel=1)
     return method
 
 
@@ -106,7 +111,8 @@ def run(args: Namespace) -> None:
     deciding = Method("recall") if method.draft == "recall" else method
 
     settings = {"command": "generate"} | identity.of_model(args, model)
-    settings |= identity.of_sampling(available.sampling, model) | deciding._asdict()
+    settings |= identity.of_sampling(available.sampling, model)
+    settings |= {"rule": deciding.rule} | deciding._asdict()  # named before the draft that it picks
     settings |= {"seed": args.seed, "negative_prompt": negative}
     settings["prompts"] = runs.digest([entry.prompt for entry in entries])
 

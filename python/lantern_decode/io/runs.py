@@ -56,7 +56,7 @@ def recorded(folder: Path, outputs: Sequence[str]) -> Settings:
 
 
 def check_same(folder: Path, theirs: Settings, ours: Settings, free: Collection[str] = ()) -> None:
-    ours = json.loads(json.dumps(ours))
+    theirs, ours = json.loads(json.dumps([theirs, ours]))  # as stored: tuples become lists
     for key in ours | theirs:
         if key not in free and theirs.get(key) != ours.get(key):
             there, here = ("not set" if s.get(key) is None else s[key] for s in (theirs, ours))

@@ -17,7 +17,7 @@ void sample(const Sample& a) {
     for (int64_t at = begin; at < end; ++at) {
       const int64_t b = at / rows, row = at % rows;
       urn.fill(a.probs[b][row], 0, width,
-               [](Floats p) { return (p > 0.0f) & (p < kInfinity) ? p : Floats{}; });
+               [](Floats p) { return ((p > 0.0f) & (p < kInfinity)) ? p : Floats{}; });
       for (int m = 0; m < a.out.size(2); ++m) {
         const int token = urn.draw(a.uniforms.real(b, row, m));
         a.out.set_integer(token, b, row, m);

@@ -65,7 +65,7 @@ class Verifier {
 
   bool read_drafter(int node) {
     drafter_.fill(a_.probs[b_][node], a_.target.lo, row_.width,
-                  [](Floats q) { return (q >= 0.0f) & (q < kInfinity) ? q : splat(kNaN); });
+                  [](Floats q) { return ((q >= 0.0f) & (q < kInfinity)) ? q : splat(kNaN); });
     return !__builtin_isnan(drafter_.total());
   }
 

@@ -320,7 +320,7 @@ inline Floats log(Floats x) {
   for (float term : {2.0f / 7, 2.0f / 5, 2.0f / 3}) series = fma(series, square, splat(term));
   const Floats rest = fma(series, square * s, fma(n, splat(1.42860677e-6f), s + s));
   const Floats special = x == 0.0f ? splat(-kInfinity) : x < 0.0f ? splat(kNaN) : x;
-  return (x > 0.0f) & (x < kInfinity) ? fma(n, splat(0x1.62e4p-1f), rest) : special;
+  return ((x > 0.0f) & (x < kInfinity)) ? fma(n, splat(0x1.62e4p-1f), rest) : special;
 }
 
 }  // namespace lantern

@@ -1,4 +1,7 @@
-"""Nearest codes: distances for a slab of rows, then a program a row to select and sort."""
+"""Nearest codes: distances for a slab of rows, then a program a row to select and sort.
+
+A code's key is its distance's bits, then its id: no two are equal, and a tie goes to the lower id.
+"""
 
 import torch
 import triton
@@ -9,105 +12,134 @@ from triton.language import constexpr, tensor
 from . import launch
 from .row import FLT_MAX, INF
 
-SCRATCH_BYTES = 96 * 2**20
-_LAST = constexpr(1 << 62)  # after every key
+SCRATCH_BYTES = 240 * 10**6  # for a copy of the codes and a slab
+_ROWS, _COLUMNS = constexpr(64), constexpr(256)
+_ID_BITS, _IDS = constexpr(18), constexpr((1 << 18) - 1)
+_INF_BITS, _LAST = constexpr(0x7F800000), constexpr(1 << 62)
 
 
 @triton.jit
+def _store(out: tensor, total: tensor, row: tensor, column: tensor, codes: tensor) -> None:
+    """A code is no neighbor of itself, and one that is not finite comes after all that are."""
+    absent = (row == column) | (column >= codes)
+    tl.store(out + column, tl.where(absent, INF, tl.where(total < INF, total, FLT_MAX)))
+
+
+# Knowing `out` to be aligned, Triton would rearrange the whole tile to store it four at a time.
+@triton.jit(do_not_specialize=["out", "codes", "dims"])
 def distance_kernel(
-    out: tensor, axes: tensor, codes: tensor, dims: tensor, first: tensor, rows: tensor,
-    ROWS: constexpr, COLUMNS: constexpr,
-) -> None:  # fmt: skip
-    """Squared distances from `axes` [D,C]. Differences: |a|² - 2ab + |b|² would cancel."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for _ in tl.range(dims, loop_unroll_factor=4):  # so that loads overlap
-        mine = tl.load(axes + first + row, row < rows, other=0.0).to(tl.float32)
-        difference = mine - tl.load(axes + column, column < codes, other=0.0).to(tl.float32)
-        total += difference * difference
-        axes += codes
-    total = tl.where(first + row == column, INF, tl.where(total < INF, total, FLT_MAX))
-    tl.store(out + row * codes + column, total, (row < rows) & (column < codes))
+    out: tensor, axes: tensor, width: tensor, codes: tensor, dims: tensor, first: tensor
+) -> None:
+    """Squared distances from `axes` [D,width]. Differences: |a|² - 2ab + |b|² would cancel.
+
+    `width` is padded to whole tiles, so no load needs a mask. With the tile in two halves, a
+    thread has 64 rows and 2 columns, and so 18 loads for 256 operations.
+    """
+    HALF: constexpr = _COLUMNS // 2
+    row = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)[:, None]
+    column = tl.program_id(1) * _COLUMNS + tl.arange(0, HALF)[None, :]
+    left, right = tl.zeros((_ROWS, HALF), tl.float32), tl.zeros((_ROWS, HALF), tl.float32)
+    for _ in range(dims):
+        mine = tl.load(axes + first + row).to(tl.float32)
+        near = mine - tl.load(axes + column).to(tl.float32)
+        far = mine - tl.load(axes + HALF + column).to(tl.float32)
+        left, right = left + near * near, right + far * far
+        axes += width
+    _store(out + row * width, left, first + row, column, codes)
+    _store(out + row * width, right, first + row, column + HALF, codes)
 
 
 @triton.jit
-def _keys(distances: tensor, start: tensor, codes: tensor, BLOCK: constexpr) -> tensor:
-    """The distance's bits, then the id: no two are equal, and a tie goes to the lower id."""
-    ids = start + tl.arange(0, BLOCK)
-    bits = tl.load(distances + ids, ids < codes, other=0.0).to(tl.int32, bitcast=True)
-    return tl.where(ids < codes, (bits.to(tl.int64) << 18) + ids, _LAST)
+def _bits(distances: tensor, ids: tensor, width: tensor) -> tensor:
+    return tl.load(distances + ids, ids < width, other=INF).to(tl.int32, bitcast=True)
 
 
 @triton.jit
 def _collect(
-    distances: tensor,
-    found: tensor,
-    bound: tensor,
-    codes: tensor,
-    ROOM: constexpr,
-    BLOCK: constexpr,
-) -> tensor:
+    distances: tensor, found: tensor, bound: tensor, width: tensor,
+    ROOM: constexpr, BLOCK: constexpr,
+) -> tensor:  # fmt: skip
     """Counts the keys up to `bound`, and stores as many as there is room for."""
-    count = 0
-    for start in range(0, codes, BLOCK):
-        keys = _keys(distances, start, codes, BLOCK)
-        near = (keys <= bound).to(tl.int32)
+    most_bits, most_id, count = (bound >> _ID_BITS).to(tl.int32), (bound & _IDS).to(tl.int32), 0
+    for start in range(0, width, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        bits = _bits(distances, ids, width)
+        near = (bits <= most_bits - (ids > most_id).to(tl.int32)).to(tl.int32)
         place = count + tl.cumsum(near) - 1
-        tl.store(found + place, keys, (near != 0) & (place < ROOM))
+        tl.store(found + place, (bits.to(tl.int64) << _ID_BITS) + ids, (near != 0) & (place < ROOM))
         count += tl.sum(near)
     tl.debug_barrier()
     return count
 
 
 @triton.jit
+def _sort(keys: tensor) -> tensor:
+    """A bitonic network as a loop. `tl.sort` unrolls it, and takes many seconds to compile."""
+    index, run = tl.arange(0, keys.shape[0]), 2
+    while run <= keys.shape[0]:
+        flip, step = run - 1, run // 2  # a merge starts by mirroring its second half
+        while step > 0:
+            other = tl.gather(keys, index ^ flip, 0)
+            keys = tl.where((other < keys) == ((index & step) == 0), other, keys)
+            step //= 2
+            flip = step
+        run *= 2
+    return keys
+
+
+@triton.jit(do_not_specialize=["table", "k"])
 def select_kernel(
-    table: tensor, distances: tensor, found: tensor, codes: tensor, k: tensor,
+    table: tensor, distances: tensor, found: tensor, width: tensor, k: tensor,
     ROOM: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    distances, found = distances + row * codes, found + row * ROOM
+    distances, found = distances + row * width, found + row * ROOM
     # Any bound that k of the lanes' minima meet is met by at least k keys, and seldom many more.
-    least = _keys(distances, 0, codes, BLOCK)
-    for start in range(BLOCK, codes, BLOCK):
-        least = tl.minimum(least, _keys(distances, start, codes, BLOCK))
-    low, high = tl.min(least), tl.max(tl.where(least == _LAST, 0, least))
-    while low < high:
-        middle = (low + high) >> 1
-        lanes = tl.sum((least <= middle).to(tl.int32))
-        high = tl.where(lanes >= k, middle, high)
-        low = tl.where(lanes < k, middle + 1, tl.where(lanes <= k + (ROOM - k) // 4, middle, low))
+    least = tl.full((BLOCK,), _INF_BITS, tl.int32)
+    for start in range(0, width, BLOCK):
+        least = tl.minimum(least, _bits(distances, start + tl.arange(0, BLOCK), width))
+    lowest, highest = tl.min(least), tl.max(tl.where(least == _INF_BITS, 0, least))
+    while lowest < highest:
+        middle = lowest + ((highest - lowest) >> 1)
+        lanes = -tl.sum((least - middle - 1) >> 31)  # those up to `middle`, by their signs
+        highest = tl.where(lanes >= k, middle, highest)
+        enough = lanes <= k + (ROOM - k) // 4
+        lowest = tl.where(lanes < k, middle + 1, tl.where(enough, middle, lowest))
 
-    # If there are too many after all, bisect on the whole row.
+    # If there are too many after all, bisect on the whole row's keys.
+    high = (highest.to(tl.int64) << _ID_BITS) + _IDS
     low, bound = high * 0, high
-    count = _collect(distances, found, bound, codes, ROOM, BLOCK)
-    while (count < k) | (count > ROOM):
+    count, searching = 0, tl.full((), True, tl.int1)
+    while searching:
+        count = _collect(distances, found, bound, width, ROOM, BLOCK)
         low, high = tl.where(count < k, bound + 1, low), tl.where(count < k, high, bound)
-        bound = (low + high) >> 1
-        count = _collect(distances, found, bound, codes, ROOM, BLOCK)
+        bound, searching = (low + high) >> 1, (count < k) | (count > ROOM)
 
     places = tl.arange(0, ROOM)
-    nearest = tl.sort(tl.load(found + places, places < count, other=_LAST))
-    tl.store(table + row * k + places, (nearest & ((1 << 18) - 1)).to(tl.int32), places < k)
+    nearest = _sort(tl.load(found + places, places < count, other=_LAST))
+    tl.store(table + row * k + places, (nearest & _IDS).to(tl.int32), places < k)
 
 
 def proximity_table(codes: Tensor, k: int) -> Tensor:
-    count, dims = codes.shape
-    axes = codes.T.contiguous()
+    (count, dims), tile = codes.shape, _ROWS.value
+    width = triton.cdiv(count, _COLUMNS.value) * _COLUMNS.value
+    axes = codes.new_zeros((dims, width))
+    axes[:, :count] = codes.T
     room = max(32, triton.next_power_of_2(k + k // 2))
-    block = max(32, min(triton.next_power_of_2(count), max(4096, room)))
-    slab = min(count, SCRATCH_BYTES // (4 * count + 8 * room))
-    slab -= slab % 64 if 64 < slab < count else 0
+    block = min(triton.next_power_of_2(width), max(4096, room))
+    budget = max(SCRATCH_BYTES - axes.nbytes, SCRATCH_BYTES // 3)
+    slab = min(width, max(tile, budget // (4 * width + 8 * room) // tile * tile))
     table = codes.new_empty((count, k), dtype=torch.int32)
-    distances = codes.new_empty((slab, count), dtype=torch.float32)
+    distances = codes.new_empty((slab, width), dtype=torch.float32)
     found = codes.new_empty((slab, room), dtype=torch.int64)
+    # Long rows come few to a slab, and then each needs more warps to fill the card.
+    warps = 16 if width > 32768 or room > 4096 else max(4, block // 512)
     with launch.on_device(codes):
         for first in range(0, count, slab):
             rows = min(slab, count - first)
-            grid = triton.cdiv(rows, 64), triton.cdiv(count, 128)
-            distance_kernel[grid](distances, axes, count, dims, first, rows, 64, 128)
+            grid = triton.cdiv(rows, tile), width // _COLUMNS.value
+            distance_kernel[grid](distances, axes, width, count, dims, first)
             select_kernel[(rows,)](
-                table[first:], distances, found, count, k, room, block,
-                num_warps=max(4, block // 512),
-            )  # fmt: skip
+                table[first:], distances, found, width, k, room, block, num_warps=warps
+            )
     return table

@@ -26,7 +26,7 @@ def test_ties_and_duplicates(count, dims, k, fused_or_reference, device):
 def test_a_cluster_far_from_the_origin_in_several_slabs(fused_or_reference, device, monkeypatch):
     monkeypatch.setattr("lantern_kernels.triton.proximity.SCRATCH_BYTES", 8000)
     torch.manual_seed(0)
-    codes = 1000 + torch.randn(50, 5) / 10
+    codes = 1000 + torch.randn(70, 5) / 10
     table = lk.proximity_table(codes.to(device), 7, backend=fused_or_reference)
     assert table.tolist() == by_sorting(squared(codes), 7)
 
@@ -51,10 +51,10 @@ def test_selection_when_the_nearest_share_a_few_lanes(device):
     from lantern_kernels.triton.proximity import select_kernel
 
     torch.manual_seed(2)
-    distances = torch.rand(2, 3200, device=device) + 1
+    distances = torch.rand(2, 1280, device=device) + 1
     distances[0, ::32] -= 1  # the lanes' minima then give a bound that far too many keys meet
     table = torch.zeros(2, 20, dtype=torch.int32, device=device)
-    select_kernel[(2,)](table, distances, table.new_empty(2, 32).long(), 3200, 20, 32, 32)
+    select_kernel[(2,)](table, distances, table.new_empty(2, 32).long(), 1280, 20, 32, 32)
     assert table.tolist() == distances.argsort(stable=True)[:, :20].tolist()
 
 

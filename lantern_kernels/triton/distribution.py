@@ -8,7 +8,8 @@ from triton.language import constexpr, tensor
 
 from ..arguments import Target
 from . import launch
-from .row import block_at, read, row_at, setting, softmax, total_weight, valid_filters, weigh
+from .filters import softmax
+from .row import block_at, read, row_at, setting, total_weight, valid_filters, weigh
 
 
 @triton.jit

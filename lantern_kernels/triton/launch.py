@@ -12,6 +12,11 @@ from torch import Tensor
 
 from ..arguments import Setting, Target
 
+# A kernel's arguments for per-request filters, none of which is worth specialising on.
+SETTINGS = [
+    name + end for name in ("scale", "temperature", "top_k", "top_p") for end in ("s", "_stride")
+]
+
 
 @contextmanager
 def on_device(tensor: Tensor) -> Iterator[None]:
@@ -48,5 +53,8 @@ def target(target: Target) -> list[Any]:
 
 def row_shape(width: int) -> dict[str, int]:
     """A row of up to 16,384 columns stays in registers, and a longer one is read in blocks."""
-    block = max(triton.next_power_of_2(width), 128) if width <= 16384 else 8192
-    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 4), 16)}
+    if width > 16384:
+        return {"WIDTH": width, "BLOCK": 8192, "num_warps": 16}
+    # With 8 warps a thread may have 255 registers, and a reduction costs half of what 16 would.
+    block = max(triton.next_power_of_2(width), 128)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": 4 if block <= 2048 else 8}

@@ -11,11 +11,12 @@ from .. import backends
 from ..arguments import Drafts, Target
 from ..ops.noisy import empty_top, empty_verdict
 from . import launch, ticket
+from .filters import softmax
 from .node import NONE, UNSOUND
 from .noise import gumbel, noise_key
-from .row import FLT_MAX, INF, guide, read, row_at, setting, softmax, truth, valid_filters
+from .row import FLT_MAX, INF, guide, read, row_at, setting, truth, valid_filters
 from .tree import climb, rounds
-from .verify import _read_tree, _write_verdict
+from .verify import read_tree, write_verdict
 
 
 @triton.jit
@@ -122,7 +123,7 @@ def verify_with_noise_kernel(
         parents += request * parent_strides[0]
         parent = tl.load(parents + wide * parent_strides[1], real, other=-1)
     valid = valid_filters(filters, GUIDED) & (position >= 0)
-    status, up, column, live = _read_tree(
+    status, up, column, live = read_tree(
         token, parent, valid, nodes, first, max_depth, max_children, WIDTH, ROUNDS
     )
     depth = climb(up, (up < index).to(tl.int32), ROUNDS)[1]
@@ -153,9 +154,7 @@ def verify_with_noise_kernel(
         fresh = tl.load(results + nodes, last & real, 0, cache_modifier=".cg")
     if last:
         outcome = (tl.gather(heir, up, 0) == index).to(tl.int32)
-        _write_verdict(
-            out, request, batch, nodes, first, status, up, column, outcome, fresh, ROUNDS
-        )
+        write_verdict(out, request, batch, nodes, first, status, up, column, outcome, fresh, ROUNDS)
 
 
 def _options(target: Target, k: int) -> dict[str, Any]:

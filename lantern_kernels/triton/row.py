@@ -1,7 +1,8 @@
-"""A row of guided logits z, and its filters.
+"""A row of guided logits z.
 
-`row` is (cond, its stride, uncond, its stride, cfg_scale). `held` is the row's first block, kept
-in registers; when WIDTH is larger, each pass computes the blocks again from L2.
+`row` is (cond, its stride, uncond, its stride, cfg_scale). `held` is the row, kept in
+registers. When WIDTH is larger, `held` has only some of its highest values, and each pass computes
+blocks of that size again from L2.
 """
 
 import triton
@@ -54,41 +55,87 @@ def row_at(
 
 @triton.jit
 def _load(base: tensor, stride: tensor, columns: tensor, inside: tensor) -> tuple:
-    x = tl.load(base + columns.to(tl.int64) * stride, inside, other=0.0).to(tl.float32)
+    """The logits, and the value at or below which they are masked."""
+    x = tl.load(base + columns.to(tl.int64) * stride, inside, other=-INF).to(tl.float32)
     if base.dtype.element_ty == tl.float16:
-        masked = x <= -65504.0
+        lowest = tl.full((), -65504.0, tl.float32)
     elif base.dtype.element_ty == tl.bfloat16:
-        masked = x <= -3.3895313892515355e38
+        lowest = tl.full((), -3.3895313892515355e38, tl.float32)
     else:
-        masked = x <= -FLT_MAX
-    return x, masked | ~inside
+        lowest = tl.full((), -FLT_MAX, tl.float32)
+    return x, lowest
+
+
+@triton.jit
+def _mix(cond: tensor, uncond: tensor, scale: tensor) -> tensor:
+    return uncond + scale * (cond - uncond)
 
 
 @triton.jit
 def guide(row: tl.tuple, columns: tensor, inside: tensor, GUIDED: constexpr) -> tuple:
-    """z at `columns`, -inf where masked or not `inside`; and which entries are sound."""
-    z, masked = _load(row[0], row[1], columns, inside)
-    sound = z < INF
+    """z at `columns`, -inf where masked or not `inside`; and NaN at each fault, otherwise 0."""
+    cond, lowest = _load(row[0], row[1], columns, inside)
+    z, masked, highest = cond, cond <= lowest, cond
     if GUIDED:
-        uncond, also_masked = _load(row[2], row[3], columns, inside)
-        masked = masked | also_masked
-        z = tl.where(row[4] == 1, z, uncond + row[4] * (z - uncond))
-        sound = sound & (uncond < INF) & (masked | (tl.abs(z) < INF))
-    return tl.where(masked, -INF, z), sound
+        uncond, lowest = _load(row[2], row[3], columns, inside)
+        masked = masked | (uncond <= lowest)
+        z = tl.where(row[4] == 1, cond, _mix(cond, uncond, row[4]))  # mixing would part ties
+        highest = tl.maximum(cond, uncond, tl.PropagateNan.ALL)
+    faults = tl.maximum(highest, tl.where(masked, 0.0, tl.abs(z)), tl.PropagateNan.ALL) * 0.0
+    return tl.where(masked, -INF, z), faults
+
+
+@triton.jit
+def _read_plain(row: tl.tuple, WIDTH: constexpr, BLOCK: constexpr, GUIDED: constexpr) -> tuple:
+    """`read` for a row with no mask and no fault, in half the instructions.
+
+    The last result says whether the row is one: the sum of the logits' squares shows either.
+    """
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    z, lowest = _load(row[0], row[1], columns, inside)
+    squares = z * z
+    if GUIDED:
+        uncond, other = _load(row[2], row[3], columns, inside)
+        squares, lowest = tl.fma(uncond, uncond, squares), tl.maximum(lowest, other)
+    plain = truth(tl.sum(tl.where(inside, squares, 0.0)) < lowest * lowest)
+    if GUIDED:
+        plain = plain & truth(row[4] != 1) & truth(tl.abs(row[4]) < 1e18)
+        z = _mix(z, uncond, row[4])
+    held = tl.where(inside, z, -INF)
+    return held, tl.min(tl.where(inside, z, INF)), tl.max(held), plain
+
+
+@triton.jit
+def _read_long(row: tl.tuple, WIDTH: constexpr, BLOCK: constexpr, GUIDED: constexpr) -> tuple:
+    """Deals the row out to BLOCK / 4 lanes, and holds the four highest z of each."""
+    columns = tl.arange(0, BLOCK // 4)
+    faults = tl.zeros(columns.shape, tl.float32)
+    lows, first = faults + INF, faults - INF
+    second, third, fourth = first, first, first
+    for start in tl.range(0, WIDTH, BLOCK // 4, loop_unroll_factor=2):
+        z, more = guide(row, start + columns, start + columns < WIDTH, GUIDED)
+        faults, lows = faults + more, tl.minimum(lows, tl.where(z == -INF, INF, z))
+        first, z = tl.maximum(first, z), tl.minimum(first, z)
+        second, z = tl.maximum(second, z), tl.minimum(second, z)
+        third, fourth = tl.maximum(third, z), tl.maximum(fourth, tl.minimum(third, z))
+    held = tl.join(tl.join(first, second), tl.join(third, fourth)).reshape(BLOCK)
+    return held, tl.min(lows), tl.max(first), truth(tl.sum(faults) == 0)
 
 
 @triton.jit
 def read(row: tl.tuple, WIDTH: constexpr, BLOCK: constexpr, GUIDED: constexpr) -> tuple:
     """Returns `held`, the lowest and highest unmasked z, and whether the row is sound."""
-    columns = tl.arange(0, BLOCK)
-    held, sound = guide(row, columns, columns < WIDTH, GUIDED)
-    high = tl.max(tl.where(sound, held, INF))
-    low = tl.min(tl.where(held == -INF, INF, held))
-    for start in range(BLOCK, WIDTH, BLOCK):
-        z, fine = guide(row, start + columns, start + columns < WIDTH, GUIDED)
-        high = tl.maximum(high, tl.max(tl.where(fine, z, INF)))
-        low = tl.minimum(low, tl.min(tl.where(z == -INF, INF, z)))
-    return held, low, high, truth(tl.abs(high) < INF)
+    if BLOCK < WIDTH:
+        held, low, high, sound = _read_long(row, WIDTH, BLOCK, GUIDED)
+    else:
+        held, low, high, sound = _read_plain(row, WIDTH, BLOCK, GUIDED)
+        if ~sound:
+            # Looking for faults in the whole row at once would spill registers.
+            _, low, high, sound = _read_long(row, WIDTH, min(BLOCK, 8192), GUIDED)
+            columns = tl.arange(0, BLOCK)
+            held = guide(row, columns, columns < WIDTH, GUIDED)[0]
+    return held, low, high, sound & truth(high > -INF)
 
 
 @triton.jit
@@ -105,92 +152,14 @@ def block_at(
 @triton.jit
 def weigh(z: tensor, weight: tl.tuple) -> tensor:
     """The unnormalised probability. `weight` is (the highest z, log2(e) / temperature, floor)."""
-    return tl.where(z >= weight[2], tl.exp2((z - weight[0]) * weight[1]), 0.0)
+    return tl.exp2((tl.where(z >= weight[2], z, -INF) - weight[0]) * weight[1])
 
 
 @triton.jit
 def total_weight(
     row: tl.tuple, held: tensor, weight: tl.tuple, WIDTH: constexpr, GUIDED: constexpr
 ) -> tensor:
-    total = 0.0
+    sums = tl.full(held.shape, -0.0, tl.float32)  # adding to -0 takes no instruction
     for start in range(0, WIDTH, held.shape[0]):
-        total += tl.sum(weigh(block_at(row, held, start, WIDTH, GUIDED), weight))
-    return total
-
-
-@triton.jit
-def _flip(bits: tensor) -> tensor:
-    """Between a float's bits and an int32 in the floats' order, either way."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-@triton.jit
-def _rank(z: tensor) -> tensor:
-    return _flip(z.to(tl.int32, bitcast=True))
-
-
-@triton.jit
-def _value(rank: tensor) -> tensor:
-    return _flip(rank).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _raise_floor(
-    row: tl.tuple,
-    held: tensor,
-    weight: tl.tuple,
-    goal: tensor,
-    BY_MASS: constexpr,
-    WIDTH: constexpr,
-    GUIDED: constexpr,
-) -> tensor:
-    """By bisection, a floor that keeps the fewest tokens whose count or mass reaches `goal`."""
-    low, high = _rank(weight[2]), _rank(weight[0])
-    rounds = 0
-    while low < high:
-        # Halving the values suits logits. Halving the ranks ends within 32 rounds on any input.
-        by_value = _rank(0.5 * _value(low) + 0.5 * _value(high))
-        by_rank = (low >> 1) + (high >> 1) + ((low | high) & 1)
-        middle = tl.minimum(tl.maximum(tl.where(rounds < 16, by_value, by_rank), low + 1), high)
-        kept = 0.0
-        for start in range(0, WIDTH, held.shape[0]):
-            z = block_at(row, held, start, WIDTH, GUIDED)
-            kept += tl.sum(tl.where(z >= _value(middle), weigh(z, weight) if BY_MASS else 1.0, 0.0))
-        low = tl.where(kept >= goal, middle, low)
-        high = tl.where(kept >= goal, high, middle - 1)
-        if not BY_MASS:
-            high = tl.where(kept == goal, low, high)
-        rounds += 1
-    return _value(low)
-
-
-@triton.jit
-def softmax(
-    row: tl.tuple,
-    held: tensor,
-    low: tensor,
-    high: tensor,
-    filters: tl.tuple,
-    WIDTH: constexpr,
-    GUIDED: constexpr,
-) -> tuple:
-    """The `weight` of a sound row under temperature, top-k and top-p."""
-    _, temperature, top_k, top_p = filters
-    sampling = temperature > 0
-    rate = tl.minimum(tl.div_rn(LOG2_E, tl.where(sampling, temperature, 1.0)), FLT_MAX)
-    if sampling & (top_k >= 1) & (top_k < WIDTH):
-        low = _raise_floor(row, held, (high, rate, low), top_k, False, WIDTH, GUIDED)
-    if sampling & (top_p < 1):
-        goal = top_p * total_weight(row, held, (high, rate, low), WIDTH, GUIDED)
-        low = _raise_floor(row, held, (high, rate, low), goal, True, WIDTH, GUIDED)
-    return high, rate, low
-
-
-@triton.jit
-def scan_for(masses: tensor, start: tensor, goal: tensor, state: tl.tuple) -> tuple:
-    """One block of an inverse-CDF draw. `state` is (mass so far, first id past goal, last id)."""
-    columns = start + tl.arange(0, masses.shape[0])
-    past = (masses > 0) & (state[0] + tl.cumsum(masses) > goal)
-    first = tl.minimum(state[1], tl.min(tl.where(past, columns, 1 << 30)))
-    last = tl.maximum(state[2], tl.max(tl.where(masses > 0, columns, -1)))
-    return state[0] + tl.sum(masses), first, last
+        sums += weigh(block_at(row, held, start, WIDTH, GUIDED), weight)
+    return tl.sum(sums)

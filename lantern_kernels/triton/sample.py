@@ -7,7 +7,17 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from . import launch
-from .row import INF, line, scan_for
+from .row import INF, line
+
+
+@triton.jit
+def _scan_for(masses: tensor, start: tensor, goal: tensor, state: tl.tuple) -> tuple:
+    """One block of an inverse-CDF draw. `state` is (mass so far, first id past goal, last id)."""
+    columns = start + tl.arange(0, masses.shape[0])
+    past = (masses > 0) & (state[0] + tl.cumsum(masses) > goal)
+    first = tl.minimum(state[1], tl.min(tl.where(past, columns, 1 << 30)))
+    last = tl.maximum(state[2], tl.max(tl.where(masses > 0, columns, -1)))
+    return state[0] + tl.sum(masses), first, last
 
 
 @triton.jit
@@ -53,7 +63,7 @@ def sample_kernel(
         below, first, last = 0.0, 1 << 30, -1
         for start in range(0, WIDTH, BLOCK):
             weights = _left(probs, strides[2], held, start, out, drawn, WIDTH)
-            below, first, last = scan_for(weights, start, goal, (below, first, last))
+            below, first, last = _scan_for(weights, start, goal, (below, first, last))
         token = tl.minimum(first, last)
         held = tl.where(tl.arange(0, BLOCK) == token, 0.0, held)
         tl.store(out + drawn, token)

@@ -14,12 +14,23 @@ def peek(word: tensor) -> tensor:
 
 
 @triton.jit
-def is_last(word: tensor, seen: tensor, programs: tensor) -> tensor:
-    """If true, what the others stored may be loaded with cache_modifier=".cg"."""
-    tag = tl.full((), _TAG, tl.int64)
+def tag(word: tensor, seen: tensor) -> None:
+    """Makes the word a counter, unless another program was first."""
+    mark = tl.full((), _TAG, tl.int64)
     # No branch on `seen`: each thread loaded its own, and they may differ.
-    tl.atomic_cas(word, seen, tl.where((seen >> 9) == (tag >> 9), seen, tag), sem="relaxed")
+    tl.atomic_cas(word, seen, tl.where((seen >> 9) == (mark >> 9), seen, mark), sem="relaxed")
+
+
+@triton.jit
+def take(word: tensor, programs: tensor) -> tensor:
+    """Whether this is the last. If so, it may load the others' stores with cache_modifier=".cg"."""
     tl.debug_barrier()
     last = (tl.atomic_add(word, 1, sem="acq_rel") & _COUNT) == programs - 1
     tl.store(word, 0, last)
     return last
+
+
+@triton.jit
+def is_last(word: tensor, seen: tensor, programs: tensor) -> tensor:
+    tag(word, seen)
+    return take(word, programs)

@@ -6,20 +6,21 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from .. import backends
+from .. import backends, rules
 from ..arguments import Drafts, Pooling, Target
 from ..verdict import Status, packed_size
 from . import launch, ticket
-from .aggregate import table_arguments, valid_budget
+from .aggregate import BOUNDED_TV, table_arguments, valid_budget
+from .filters import softmax
 from .node import COLUMN_BITS, NONE, UNSOUND, judge_greedy, judge_sampled
-from .row import line, read, row_at, setting, softmax, valid_filters
+from .row import line, read, row_at, setting, valid_filters
 from .tree import climb, rounds
 
 _BAD_PARAMETER, _BAD_TREE, _BAD_TOKEN, _BAD_LOGITS = (constexpr(int(s)) for s in list(Status)[1:])
 
 
 @triton.jit
-def _read_tree(
+def read_tree(
     token: tensor, parent: tensor, valid: tensor, nodes: tensor, first: tensor,
     max_depth: tensor, max_children: tensor, WIDTH: constexpr, ROUNDS: constexpr,
 ) -> tuple:  # fmt: skip
@@ -44,10 +45,11 @@ def _read_tree(
 
 
 @triton.jit
-def _write_verdict(
+def write_verdict(
     out: tensor, request: tensor, batch: tensor, nodes: tensor, first: tensor, status: tensor,
     up: tensor, column: tensor, outcome: tensor, fresh: tensor, ROUNDS: constexpr,
-) -> None:  # fmt: skip
+) -> tuple:  # fmt: skip
+    """Returns which nodes are on the accepted path, their places in it, and its length."""
     index = tl.arange(0, 1 << ROUNDS)
     passed = (outcome > 0) & (index > 0)
     # One climb counts the nodes of a path in the high bits and its relaxed ones in the low.
@@ -78,14 +80,24 @@ def _write_verdict(
     tl.store(counts, length)
     tl.store(counts + batch, tl.where(status == 0, best & 255, 0))
     tl.store(counts + 2 * batch, status)
+    return on_path, depth, length
 
 
-@triton.jit(do_not_specialize=["batch", "nodes", "max_depth", "max_children"])
+# Only the rows' strides and alignment repay a variant of their own.
+@triton.jit(
+    do_not_specialize=[
+        "per_node", "batch", "nodes", "max_depth", "max_children", "codes", "k", "shift",
+        "tokens", "token_stride", "token_step", "parents", "parent_stride", "parent_step",
+        "uniforms", "uniform_stride", "uniform_step", *launch.SETTINGS, "values", "value_stride",
+    ]
+)  # fmt: skip
 def verify_kernel(
-    out: tensor, scratch: tensor, marks: tensor,
+    out: tensor, spent_out: tensor, scratch: tensor, marks: tensor, per_node: tensor,
     batch: tensor, nodes: tensor, first: tensor, max_depth: tensor, max_children: tensor,
-    draft_probs: tensor, draft_strides: tl.tuple, tokens: tensor, token_strides: tl.tuple,
-    parents: tensor, parent_strides: tl.tuple, uniforms: tensor, uniform_strides: tl.tuple,
+    draft_probs: tensor, draft_strides: tl.tuple,
+    tokens: tensor, token_stride: tensor, token_step: tensor,
+    parents: tensor, parent_stride: tensor, parent_step: tensor,
+    uniforms: tensor, uniform_stride: tensor, uniform_step: tensor,
     cond: tensor, cond_strides: tl.tuple, uncond: tensor, uncond_strides: tl.tuple,
     scales: tensor, scale_stride: tensor, scale: tensor,
     temperatures: tensor, temperature_stride: tensor, temperature: tensor,
@@ -97,11 +109,10 @@ def verify_kernel(
     SAMPLING: constexpr, ROUNDS: constexpr, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """GREEDY and SAMPLING say which kinds of request the batch may hold."""
-    program = tl.program_id(0)
-    request, own = program.to(tl.int64), program * 0
-    if scratch is not None:
-        request, own = request // nodes, program % nodes
-        seen = ticket.peek(scratch + request)
+    program, sharing = tl.program_id(0), tl.where(per_node != 0, nodes, 1)
+    request, own = (program // sharing).to(tl.int64), program % sharing
+    seen = ticket.peek(scratch + request)
+    marks += program.to(tl.int64) * ((WIDTH + 63) // 64 * 4)
     filters = (
         setting(scales, scale_stride, scale, request),
         setting(temperatures, temperature_stride, temperature, request),
@@ -113,21 +124,24 @@ def verify_kernel(
 
     index = tl.arange(0, 1 << ROUNDS)
     real, wide = index < nodes, index.to(tl.int64)
-    token = tl.load(tokens + request * token_strides[0] + wide * token_strides[1], real, other=-1)
+    token = tl.load(tokens + request * token_stride + wide * token_step, real, other=-1)
     parent = index - 1
     if parents is not None:
-        parents += request * parent_strides[0]
-        parent = tl.load(parents + wide * parent_strides[1], real, other=-1)
+        parents += request * parent_stride
+        parent = tl.load(parents + wide * parent_step, real, other=-1)
     valid = valid_filters(filters, GUIDED) & valid_budget(value, KIND)
     if uniforms is not None:
-        uniforms += request * uniform_strides[0]
-        uniform = tl.load(uniforms + wide * uniform_strides[1], real, other=0.0)
+        uniforms += request * uniform_stride
+        uniform = tl.load(uniforms + wide * uniform_step, real, other=0.0)
         valid = valid & (uniform >= 0) & (uniform < 1)
-    status, up, column, live = _read_tree(
+    status, up, column, live = read_tree(
         token, parent, valid, nodes, first, max_depth, max_children, WIDTH, ROUNDS
     )
+    if per_node:
+        ticket.tag(scratch + request, seen)
 
     outcome, fresh = tl.zeros_like(index), tl.zeros_like(index)
+    spent = tl.zeros(index.shape, tl.float32)
     node = tl.min(tl.where(live & (index == own) & (status == 0), index, NONE))
     while node < NONE:
         row = row_at(cond, cond_strides, uncond, uncond_strides, request, node, first, filters[0])
@@ -144,46 +158,56 @@ def verify_kernel(
             if SAMPLING:  # noqa: SIM102
                 if filters[1] > 0:
                     q = line(draft_probs, draft_strides, request, node, first)
-                    state = (marks + program.to(tl.int64) * WIDTH, q, draft_strides[2])
-                    outcome, drawn = judge_sampled(
-                        row, held, weight, waiting, outcome, table, value, state,
-                        uniforms, uniform_strides[1], KIND, K, FROM_Q, WIDTH, GUIDED,
+                    outcome, drawn, cost = judge_sampled(
+                        (row, weight, marks, q, draft_strides[2]), held, waiting, outcome,
+                        table, value, uniforms, uniform_step, KIND, K, FROM_Q, WIDTH, GUIDED,
                     )  # fmt: skip
+                    spent = tl.where(index == node, cost, spent)
         fresh = tl.where(index == node, drawn, fresh)
-        onward = (outcome > 0) & (index > node) & (scratch is None)
+        onward = (outcome > 0) & (index > node) & (per_node == 0)
         node = tl.min(tl.where(onward, index, NONE))
 
     last = own == 0
-    if scratch is not None:
-        results = (scratch + batch + request * nodes).to(tl.pointer_type(tl.int32))
-        tl.store(results + index, outcome, real & (up == own) & (index > own))
-        tl.store(results + nodes + index, fresh, index == own)
-        last = ticket.is_last(scratch + request, seen, nodes)
-        outcome = tl.load(results + index, last & live & (index > 0), 0, cache_modifier=".cg")
-        fresh = tl.load(results + nodes + index, last & live, 0, cache_modifier=".cg")
+    if per_node:
+        results = (scratch + batch + 2 * request * nodes).to(tl.pointer_type(tl.int32)) + index
+        costs = results.to(tl.pointer_type(tl.float32)) + 2 * nodes
+        tl.store(results, outcome, real & (up == own) & (index > own))
+        tl.store(results + nodes, fresh, index == own)
+        if KIND == BOUNDED_TV:
+            tl.store(costs, spent, index == own)
+        last = ticket.take(scratch + request, nodes)
+        outcome = tl.load(results, last & live & (index > 0), 0, cache_modifier=".cg")
+        fresh = tl.load(results + nodes, last & live, 0, cache_modifier=".cg")
+        if KIND == BOUNDED_TV:
+            spent = tl.load(costs, last & live, 0.0, cache_modifier=".cg")
     if last:
-        _write_verdict(
+        on_path, depth, length = write_verdict(
             out, request, batch, nodes, first, status, up, column, outcome, fresh, ROUNDS
         )
+        if KIND == BOUNDED_TV:
+            tl.store(spent_out + request * nodes + depth, spent, on_path)
+            tl.store(spent_out + request * nodes + index, 0.0, real & (index >= length))
 
 
 def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
     logits, tokens, lo, hi = target.logits, drafts.tokens, target.lo, target.hi
     batch, nodes = tokens.shape
     out = logits.new_empty(packed_size(batch, nodes), dtype=torch.int64)
-    programs, scratch = batch, None
-    # A program needs a byte a column, which the second test keeps from growing with N.
-    if backends.block_per_node(batch, nodes, logits.device) and batch * nodes * (hi - lo) <= 2**22:
-        programs, scratch = batch * nodes, out.new_empty(batch * (nodes + 1))
-    marks = logits.new_empty(programs * (hi - lo), dtype=torch.int8)
+    bounded = pooling.kind == rules.BOUNDED_TV
+    spent = logits.new_empty((batch, nodes), dtype=torch.float32) if bounded else None
+    per_node = backends.block_per_node(batch, nodes, logits.device)
+    programs = batch * nodes if per_node else batch
+    scratch = out.new_empty(batch + 2 * programs)  # a ticket a request, and each node's results
+    marks = logits.new_empty(programs * triton.cdiv(hi - lo, 64) * 4, dtype=torch.int32)
     table, size = table_arguments(pooling.neighbors, tokens, pooling.offset - lo)
+    trees = [launch.strided(x, 2) for x in (tokens, drafts.parents, drafts.uniforms)]
     mixed = isinstance(target.temperature, Tensor)
     with launch.on_device(logits):
         verify_kernel[(programs,)](
-            out, scratch, marks, batch, nodes, lo, drafts.max_depth, drafts.max_children,
+            out, spent, scratch, marks, int(per_node),
+            batch, nodes, lo, drafts.max_depth, drafts.max_children,
             *launch.strided(logits if drafts.probs is None else drafts.probs, 3),
-            *launch.strided(tokens, 2), *launch.strided(drafts.parents, 2),
-            *launch.strided(drafts.uniforms, 2),
+            *(item for x, strides in trees for item in (x, *strides)),
             *launch.target(target), *launch.setting(pooling.budget), *table,
             KIND=pooling.kind, K=size, GUIDED=target.uncond is not None,
             FROM_Q=drafts.probs is not None,
@@ -191,4 +215,4 @@ def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
             ROUNDS=rounds(nodes), **launch.row_shape(hi - lo),
             enable_fp_fusion=False,  # every back end must round z alike, or their ties would differ
         )  # fmt: skip
-    return [out]
+    return [out] if spent is None else [out, spent]

@@ -1,7 +1,6 @@
-"""The kernels build for real GPUs, whether or not there is one."""
+"""The kernels build for real GPUs and fit them, whether or not there is one."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -11,24 +10,34 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+MAY_SPILL = ("heads of 256 in pages", "long rows")
+STACKS = {"rotate_kernel": 32}  # no spill: sin and cos keep a table there for huge angles
 
 
-@pytest.mark.parametrize(("capability", "kilobytes"), [(80, 99), (90, 227)])
+# sm_80's code also runs on sm_86, so it must fit that chip's shared memory.
+@pytest.mark.parametrize(("capability", "kilobytes"), [(80, 99), (89, 99), (90, 227)])
 def test_triton(capability, kilobytes):
-    """sm_80's code also runs on sm_86, so it must fit that chip's shared memory."""
     command = [sys.executable, ROOT / "tests/support/compile_triton.py", str(capability)]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
-    kernels = [json.loads(line) for line in output.splitlines()]
-    source = "".join(path.read_text() for path in ROOT.glob("lantern_kernels/triton/*.py"))
-    assert {kernel["name"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)", source))
-    assert max(kernel["shared"] for kernel in kernels) <= kilobytes * 1024
+    launches = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
+    assert launches
+    for launch in launches:
+        assert launch["shared"] <= kilobytes * 1024, launch
+        if launch["call"] not in MAY_SPILL:
+            assert launch["stack"] <= STACKS.get(launch["kernel"], 0), launch
+        assert not launch["tf32"], launch
+        assert not launch["serialised"], launch
+    if capability == 90:
+        source = "".join(path.read_text() for path in ROOT.glob("lantern_kernels/triton/*.py"))
+        assert {x["kernel"] for x in launches} == set(re.findall(r"def (\w+_kernel)", source))
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("source", sorted(ROOT.glob("csrc/cuda/*.cu")), ids=lambda path: path.stem)
-def test_cuda(source, capability, tmp_path):
-    flags = ["-std=c++17", "-O3", f"-arch=sm_{capability}", "-Werror=all-warnings", "-c"]
-    subprocess.run(["nvcc", *flags, source, "-o", tmp_path / "out"], check=True)
-    assert f"{source.stem}_kernel".encode() in (tmp_path / "out").read_bytes()
+def test_cuda(source, tmp_path):
+    """One pass of the front end serves all three GPUs."""
+    flags = ["-std=c++17", "-O3", "-Werror=all-warnings", "-Xptxas=-v", "-c"]
+    flags += ["-arch=compute_80", "-code=sm_80,sm_89,sm_90"]
+    command = ["nvcc", *flags, source, "-o", tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert set(re.findall(r"(\d+) bytes spill", done.stderr)) == {"0"}, done.stderr

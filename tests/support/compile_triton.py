@@ -1,11 +1,18 @@
-"""Compiles every Triton kernel for a GPU that is not there: `python compile_triton.py 80`.
+"""Compiles Triton's launches for a GPU that is not there: `python compile_triton.py 80 [--all]`.
 
-The real launchers run on CPU tensors, so kernels are specialised as they would be in use. Prints
-a JSON line for each, with its shared memory.
+The real launchers run on tensors with no data, so kernels are specialised as they would be in use.
+Prints a JSON line for each.
 """
 
+import functools
 import json
+import os
+import re
+import subprocess
 import sys
+import tempfile
+
+os.environ["TRITON_INTERPRET"] = "0"
 
 import torch
 import triton
@@ -13,8 +20,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import lantern_kernels as lk
-from lantern_kernels import backends
-from lantern_kernels.ops import noisy, recall
+from lantern_kernels import backends, selfcheck
+from lantern_kernels.selfcheck.case import REAL
+from lantern_kernels.triton import launch
+
+MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132}
+ON = {"backend": "triton"}
 
 
 class Absent:
@@ -31,86 +42,106 @@ class Absent:
         return 0
 
 
-def shared_noise_calls():
-    on, logits = {"backend": "triton"}, torch.empty(2, 64, 16384, dtype=torch.bfloat16)
-    guided, index = {"uncond_logits": logits, "cfg_scale": 3.0}, torch.zeros(2, 64).long()
-    noise = {"seeds": index[:, 0], "position": index[:, 0], **on}
-    verdict = noisy.verify_with_noise(logits, index, index, keep=8, **noise, **guided)
-    noisy.verify_with_noise(logits[:, :1, :2], index[:, :1], token_range=(1, 2), **noise)
-    noisy.noisy_top_k(logits[:, :1, :100], index[:, 0], index[:, :1], 1, **on)
-    memory = recall.empty_memory(2, 64, "cpu")
-    for forced, steps in [(None, index[:, 0]), (index[0], None)]:
-        shape = {"length": 64, "row": 8, "nodes": 64, "spine": 1, "forced": forced}
-        tree = recall.grow_tree(memory, index, index[:, 0], **shape, **on)
-        recall.remember(memory, tree, verdict.top_tokens, verdict.top_scores, steps, **on)
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def calls():
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype)
+def real_size(case):
+    case.call("triton", *(x.to("meta") for x in case.inputs(REAL, 0)))
 
-    on = {"backend": "triton"}
-    table, each = empty(16384, 1000, dtype=torch.int32), torch.ones(1)
-    logits, tokens = empty(1, 59, 16384), empty(1, 59, dtype=torch.int64)
-    guided = {"uncond_logits": logits, "cfg_scale": 3.0, "top_k": 1000}
-    lk.verify(logits, tokens, tokens[0], rule=lk.Lantern(table, 0.4), **guided, **on)
-    lk.verify(empty(8, 1, 5), tokens[:, :1].expand(8, 1), temperature=0, **on)
-    wide, many = empty(1, 256, 40_001, dtype=torch.float16), empty(1, 256, dtype=torch.int32)
-    rule = lk.BoundedTV(table[:, :10].long(), each, offset=4)
-    settings = {
-        "temperature": each,
-        "top_p": each,
-        "top_k": each.long(),
-        "token_range": (4, 40_000),
+
+def attention(width, dtype=torch.bfloat16, page=None):
+    q, prefix = empty(2, 60, 32, width, dtype=dtype).transpose(1, 2), empty(2, dtype=torch.int64)
+    k, options = empty(2, 32, 1088, width, dtype=dtype), {}
+    if page:
+        k = empty(500, page, 32, width, dtype=dtype)
+        options = {"page_table": empty(2, 1088 // page, dtype=torch.int32), "layout": "NHD"}
+    lk.tree_attention(q, k, k, lk.Tree.chain(60), prefix, start=prefix, **options, **ON)
+
+
+def long_rows():
+    logits = empty(1, 6, 50_257, dtype=torch.float16)
+    lk.verify(logits, empty(1, 6, dtype=torch.int32), draft_probs=logits, top_k=50, **ON)
+
+
+def sizes_of_one():
+    """Triton turns an argument of 1 into a constant, which is another type."""
+    one, index = empty(1, 1, 2), empty(1, 1, dtype=torch.int64)
+    rule, uniforms = lk.Lantern(index, 0.1, offset=1), empty(1, 1, dtype=torch.float32)
+    lk.verify(one, index, index, rule=rule, token_range=(1, 2), uniforms=uniforms, **ON)
+    lk.distribution(one, token_range=(1, 2), **ON)
+    lk.aggregate(one[0, :, :1], index, rule, **ON)
+    lk.uniforms(index[0], index[0], 1, **ON)
+    lk.Tree(index, max_depth=1, max_children=1, **ON)
+    lk.proximity_table(empty(2, 1), 1, **ON)
+    cache = empty(1, 1, 1, 1)
+    lk.tree_attention(cache, cache, cache, lk.Tree.chain(1), 0, page_table=index, **ON)
+    lk.compact_cache(cache, index, 0, page_table=index, **ON)
+
+
+CASES = {
+    case.name: functools.partial(real_size, case)
+    for case in selfcheck.CASES
+    if "triton" in backends.serving(case.operation)
+}
+CALLS = CASES | {
+    "heads of 100": lambda: attention(100),
+    "heads of 128": lambda: attention(128),
+    "heads of 128 in pages": lambda: attention(128, page=16),
+    "heads of 256 in pages": lambda: attention(256, page=16),
+    "fp32 heads of 128 in pages": lambda: attention(128, torch.float32, page=1),
+    "fp32 heads of 256": lambda: attention(256, torch.float32),
+    "4,096 neighbors": lambda: lk.proximity_table(empty(16384, 8), 4096, **ON),
+    "long rows": long_rows,
+    "sizes of one": sizes_of_one,
+}
+# Every kernel once, and for the other GPUs those that come nearest to a limit.
+QUICK = {
+    80: ["verify_lantern", "tree_attention", "heads of 100", "heads of 128", "long rows"],
+    89: ["heads of 128 in pages", "heads of 256 in pages", "4,096 neighbors", "sizes of one"],
+    90: [*(name for name in CASES if name != "verify_exact"), "heads of 100", "heads of 128"],
+}
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        wanted = ["-res-usage", "-sass"] if "wgmma" in kernel.asm["ptx"] else ["-res-usage"]
+        command = [triton.knobs.nvidia.cuobjdump.path, *wanted, file.name]
+        tools = {"NVDISASM_PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
+        text = subprocess.check_output(
+            command, text=True, env=os.environ | tools, stderr=subprocess.STDOUT
+        )
+    registers, stack = (int(re.search(rf"{key}:(\d+)", text)[1]) for key in ("REG", "STACK"))
+    return {
+        "kernel": kernel.name,
+        "registers": registers,
+        "stack": stack,
+        "shared": kernel.metadata.shared,
+        "tf32": ".tf32" in kernel.asm["ptx"],
+        "serialised": 0 < text.count("HGMMA") <= text.count("WARPGROUP.DEPBAR"),
     }
-    lk.verify(wide, many, many, rule=rule, draft_probs=wide.float(), **settings, **on)
-    small = logits[..., :100].float()
-    lk.verify(small, tokens, rule=lk.LanternPP(table[:1, :1], 2), draft_probs=small, **on)
-    lk.distribution(logits, **guided, **on)
-    lk.distribution(wide, **settings, **on)
-    for rule in (lk.Exact(), lk.LanternPP(table, each)):
-        lk.aggregate(logits, tokens[..., None], rule, **on)
-    lk.sample(logits.float(), torch.rand(1, 59, 5), **on)
-    lk.sample(wide, torch.rand(1, 256, 1), **on)
-    lk.uniforms(tokens[0], many[0, :59], 59, **on)
-    lk.proximity_table(empty(2048, 8, dtype=torch.float32), 1000, **on)
-    lk.proximity_table(empty(2, 1), 1, **on)
-    lk.Tree(many, max_depth=1, max_children=1, **on)
-    # Triton turns an argument of 1 into a constant, which is another type.
-    one, index, ones = empty(1, 1, 2), tokens[:, :1], {"token_range": (1, 2), **on}
-    lk.verify(one, index, index, rule=lk.Lantern(table[:1, :1], 0.1, offset=2), **ones)
-    lk.distribution(one, **ones)
-    lk.aggregate(one[0, :, :1], index, lk.Lantern(table[:1, :1], 0.1, offset=1), **on)
-    lk.uniforms(index[0], index[0], 1, **on)
-    lk.Tree(index, max_depth=1, max_children=1, **on)
-    lengths = tokens[0, :2]
-    lk.compact_cache(empty(36, 2, 2, 20, 64, 64), tokens.expand(2, -1), lengths, **on)
-    lk.compact_cache(empty(1, 1, 1, 1), tokens[:, :1], 0, **on)
-    for width, dtype, nodes, kv_heads in [
-        (64, torch.bfloat16, 60, 8), (128, torch.float16, 60, 2), (100, torch.float16, 1, 8),
-        (256, torch.float16, 256, 8), (128, torch.float32, 33, 8), (256, torch.float32, 5, 1),
-    ]:  # fmt: skip
-        q, k = empty(2, 8, nodes, width, dtype=dtype), empty(2, kv_heads, 1024, width, dtype=dtype)
-        if dtype == torch.bfloat16:  # on a CPU the launcher would widen it
-            q, k = q.to("meta"), k.to("meta")
-        prefix = lengths.to(q.device) if nodes > 5 else 3
-        lk.tree_attention(q, k, k, lk.Tree.chain(nodes), prefix, start=prefix, **on)
 
 
-def main(capability):
+def main(capability, names):
     triton.runtime.driver.set_active(Absent(capability))
-    backends.why_not = lambda *_: None
-    run = JITFunction.run
+    backends.why_not = lambda name, device: None if name == "triton" else "it is not under test"
+    backends.multiprocessors = lambda device: MULTIPROCESSORS[capability]
+    launch.capability = lambda device: capability
+    run, seen = JITFunction.run, set()
 
     def compile_only(self, *args, grid, warmup, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
-        report = {"name": kernel.name, "shared": kernel.metadata.shared}
-        print(json.dumps(report | {"bytes": len(kernel.asm["cubin"])}), flush=True)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            print(json.dumps({"call": name} | describe(kernel)), flush=True)
 
     JITFunction.run = compile_only
-    calls()
-    shared_noise_calls()
+    for name in names:
+        CALLS[name]()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    capability = int(sys.argv[1])
+    main(capability, CALLS if sys.argv[2:] == ["--all"] else sys.argv[2:] or QUICK[capability])

@@ -1,4 +1,5 @@
 import functools
+import math
 
 import pytest
 import torch
@@ -11,12 +12,13 @@ import workload
 PARENTS = [*workload.PARENTS, 58]
 SHAPES = [(2, 20, 248, 64), (2, 20, 1144, 64), (2, 32, 1024, 128), (2, 32, 2352, 128)]
 SHAPES += [(32, 20, 632, 64), (2, 20, 11440, 64)]
+CPU_SHAPES = SHAPES[:3]
 
 
-def ours(backend):
+def ours(backend, **options):
     def build(tree, prefix, seen, q):
         lengths = torch.full(q.shape[:1], prefix, device=q.device)
-        return lambda q, k, v: lk.tree_attention(q, k, v, tree, lengths, backend=backend)
+        return lambda q, k, v: lk.tree_attention(q, k, v, tree, lengths, backend=backend, **options)
 
     return build
 
@@ -39,15 +41,16 @@ def flex(tree, prefix, seen, q):
     return functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=mask)
 
 
-def flashinfer(tree, prefix, seen, q):
+def flashinfer_plan(seen, q, table, size, layout):
     library = pytest.importorskip("flashinfer")
     (batch, heads, nodes, width), slots = q.shape, seen.shape[1]
     space = torch.empty(2**28, dtype=torch.uint8, device=q.device)
-    wrapper = library.BatchPrefillWithPagedKVCacheWrapper(space, "HND")  # a page a request
+    wrapper = library.BatchPrefillWithPagedKVCacheWrapper(space, layout)
     steps = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    last = torch.full_like(steps[1:], (slots - 1) % size + 1)
     wrapper.plan(
-        steps * nodes, steps, steps[:-1], torch.full_like(steps[1:], slots), heads, heads, width,
-        slots, custom_mask=seen.flatten().repeat(batch), q_data_type=q.dtype,
+        steps * nodes, steps * table.shape[1], table.flatten(), last, heads, heads, width, size,
+        custom_mask=seen.flatten().repeat(batch), q_data_type=q.dtype,
     )  # fmt: skip
     return lambda q, k, v: (
         wrapper.run(q.transpose(1, 2).flatten(0, 1), (k, v))
@@ -56,30 +59,89 @@ def flashinfer(tree, prefix, seen, q):
     )
 
 
-METHODS = {"triton": ours("triton"), "reference": ours("reference"), "SDPA": sdpa}
-METHODS |= {"FlexAttention": flex, "FlashInfer": flashinfer}
+def flashinfer(tree, prefix, seen, q):
+    table = torch.arange(len(q), dtype=torch.int32, device=q.device)[:, None]  # a page a request
+    return flashinfer_plan(seen, q, table, seen.shape[1], "HND")
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_attention(shape, method, timed, device):
-    on_gpu = device.type == "cuda"
-    if not on_gpu and method not in ("reference", "SDPA"):
+def unpaged(cache, table, slots):
+    """[pages,size,H,D] as [B,H,slots,D]."""
+    return cache[table].flatten(1, 2)[:, :slots].transpose(1, 2)
+
+
+def ours_paged(backend):
+    def build(tree, prefix, seen, q, table, size):
+        return ours(backend, page_table=table, layout="NHD")(tree, prefix, seen, q)
+
+    return build
+
+
+def flashinfer_paged(tree, prefix, seen, q, table, size):
+    return flashinfer_plan(seen, q, table, size, "NHD")
+
+
+def gather_and_sdpa(tree, prefix, seen, q, table, size):
+    attend = sdpa(tree, prefix, seen, q)
+    return lambda q, *caches: attend(q, *(unpaged(x, table, seen.shape[1]) for x in caches))
+
+
+DENSE = {name: ours(name) for name in ("triton", "cpu", "reference")}
+DENSE |= {"SDPA": sdpa, "FlexAttention": flex, "FlashInfer": flashinfer}
+PAGED = {name: ours_paged(name) for name in ("triton", "cpu")}
+PAGED |= {"FlashInfer": flashinfer_paged, "gather and SDPA": gather_and_sdpa}
+
+
+def problem(shape, method, device):
+    """The tree, the prefix, the mask [N,S] and the queries. Skips what `device` does not run."""
+    if device.type == "cuda" and method == "cpu":
+        pytest.skip("is timed on a machine with no GPU")
+    if device.type == "cpu" and not (shape in CPU_SHAPES and (method == "cpu" or "SDPA" in method)):
         pytest.skip("needs a CUDA GPU")
-    (batch, heads, prefix, width), nodes = shape, len(PARENTS)
-    tree, like = lk.Tree(PARENTS).to(device), {"device": device, "dtype": torch.bfloat16}
-    seen = F.pad(tree.mask, (prefix, 0), value=True)
-    q = torch.randn(batch, nodes, heads, width, **like).transpose(1, 2)
-    size = 4 * batch * heads * (prefix + nodes) * width
-    caches = torch.randn(max(2, 10**8 // size), 2, batch, heads, prefix + nodes, width, **like)
-    attend = METHODS[method](tree, prefix, seen, q)
-    expected = F.scaled_dot_product_attention(q.float(), *caches[0].float(), seen)
+    (batch, heads, prefix, width), tree = shape, lk.Tree(PARENTS).to(device)
+    q = torch.randn(batch, len(PARENTS), heads, width, device=device, dtype=torch.bfloat16)
+    return tree, prefix, F.pad(tree.mask, (prefix, 0), value=True), q.transpose(1, 2)
+
+
+def rotation(q, *shape):
+    """Enough keys and values of this shape to outgrow a GPU's L2."""
+    count = max(2, 10**8 // (4 * math.prod(shape))) if q.is_cuda else 2
+    return torch.randn(count, 2, *shape, device=q.device, dtype=q.dtype)
+
+
+def measure(timed, attend, q, seen, caches, dense, title, row):
+    """`dense` is the first of `caches` as [2,B,H,S,D]."""
+    expected = F.scaled_dot_product_attention(q.float(), *dense.float(), seen)
     torch.testing.assert_close(attend(q, *caches[0]).float(), expected, atol=0.01, rtol=0.01)
+    batch, heads, nodes, width = q.shape
     timed(
         [functools.partial(attend, q, *cache) for cache in caches],
-        "tree_attention: 60 nodes, bf16; batch × heads, prefix, head size",
-        "SDPA on cuDNN" if on_gpu and method == "SDPA" else method,
-        f"{batch}×{heads}, {prefix}, {width}",
-        "graph" if on_gpu else "eager",
-        **({"bytes": size} if method == "triton" else {}),
+        f"{title}: {nodes} nodes, bf16; batch × heads, prefix, head size",
+        row.replace("SDPA", "SDPA on cuDNN") if q.is_cuda else row,
+        f"{batch}×{heads}, {seen.shape[1] - nodes}, {width}",
+        "graph" if q.is_cuda else "eager",
+        **({"bytes": dense.nbytes} if row.startswith("triton") else {}),
     )
+
+
+@pytest.mark.parametrize("method", DENSE)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_attention(shape, method, timed, device):
+    tree, prefix, seen, q = problem(shape, method, device)
+    caches = rotation(q, *q.shape[:2], seen.shape[1], q.shape[3])
+    attend = DENSE[method](tree, prefix, seen, q)
+    measure(timed, attend, q, seen, caches, caches[0], "tree_attention", method)
+
+
+@pytest.mark.parametrize("method", PAGED)
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize("shape", SHAPES[1:5], ids=str)
+def test_paged_attention(shape, size, method, timed, device):
+    tree, prefix, seen, q = problem(shape, method, device)
+    (batch, heads, _, width), slots = q.shape, seen.shape[1]
+    pages = batch * math.ceil(slots / size)
+    table = torch.randperm(pages, dtype=torch.int32, device=device).view(batch, -1)
+    caches = rotation(q, pages, size, heads, width)
+    dense = torch.stack([unpaged(cache, table, slots) for cache in caches[0]])
+    attend = PAGED[method](tree, prefix, seen, q, table, size)
+    title, row = "tree_attention over shuffled pages", f"{method}, pages of {size}"
+    measure(timed, attend, q, seen, caches, dense, title, row)

@@ -116,7 +116,8 @@ def softmax(
     BLOCK: constexpr = held.shape[0]
     _, temperature, top_k, top_p = filters
     sampling = temperature > 0
-    rate = tl.minimum(tl.div_rn(LOG2_E, tl.where(sampling, temperature, 1.0)), FLT_MAX)
+    rate = tl.div_rn(LOG2_E, tl.where(sampling, temperature, 1.0))
+    rate = tl.minimum(tl.maximum(rate, 2.0**-126), FLT_MAX)  # 0 times a mask would be NaN
     if sampling & (top_k >= 1) & (top_k < WIDTH):
         close = truth(top_k < BLOCK // 2) & (BLOCK < WIDTH)
         if BLOCK < WIDTH:  # noqa: SIM102 (the outer test is made at compile time)

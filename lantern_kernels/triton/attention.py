@@ -160,7 +160,7 @@ def attention_kernel(
     row = top + rows
     real, used = row < GROUP * queries, (columns < WIDTH)[None, :]
     head, query = kv_head * GROUP + row % GROUP, row // GROUP
-    node = nodes - queries + query
+    node = tl.minimum(nodes - queries + query, nodes - 1)  # a tile may have spare rows
     q += request * q_strides[0] * UNIT
     k, v = k + kv_head * k_strides[0] * UNIT, v + kv_head * v_strides[0] * UNIT
     table = (pages + request * page_strides[0], page_strides[1], page_count) if PAGE else ()

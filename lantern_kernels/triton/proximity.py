@@ -13,7 +13,7 @@ from . import launch
 from .row import FLT_MAX, INF
 
 SCRATCH_BYTES = 240 * 10**6  # for a copy of the codes and a slab
-_ROWS, _COLUMNS = constexpr(64), constexpr(256)
+_ROWS, _COLUMNS = constexpr(32), constexpr(256)
 _ID_BITS, _IDS = constexpr(18), constexpr((1 << 18) - 1)
 _INF_BITS, _LAST = constexpr(0x7F800000), constexpr(1 << 62)
 
@@ -33,16 +33,16 @@ def distance_kernel(
     """Squared distances from `axes` [D,width]. Differences: |a|² - 2ab + |b|² would cancel.
 
     `width` is padded to whole tiles, so no load needs a mask. With the tile in two halves, a
-    thread has 64 rows and 2 columns, and so 18 loads for 256 operations.
+    thread has 32 rows and 2 columns, and so 10 loads for 128 operations.
     """
     HALF: constexpr = _COLUMNS // 2
     row = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)[:, None]
     column = tl.program_id(1) * _COLUMNS + tl.arange(0, HALF)[None, :]
     left, right = tl.zeros((_ROWS, HALF), tl.float32), tl.zeros((_ROWS, HALF), tl.float32)
     for _ in range(dims):
-        mine = tl.load(axes + first + row).to(tl.float32)
-        near = mine - tl.load(axes + column).to(tl.float32)
-        far = mine - tl.load(axes + HALF + column).to(tl.float32)
+        mine = tl.load(axes + first + row)
+        near = mine - tl.load(axes + column)
+        far = mine - tl.load(axes + HALF + column)
         left, right = left + near * near, right + far * far
         axes += width
     _store(out + row * width, left, first + row, column, codes)
@@ -123,7 +123,7 @@ def select_kernel(
 def proximity_table(codes: Tensor, k: int) -> Tensor:
     (count, dims), tile = codes.shape, _ROWS.value
     width = triton.cdiv(count, _COLUMNS.value) * _COLUMNS.value
-    axes = codes.new_zeros((dims, width))
+    axes = codes.new_zeros((dims, width), dtype=torch.float32)
     axes[:, :count] = codes.T
     room = max(32, triton.next_power_of_2(k + k // 2))
     block = min(triton.next_power_of_2(width), max(4096, room))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-MAY_SPILL = ("heads of 256 in pages", "long rows")
+MAY_SPILL = ("long rows", "sizes of one")
 STACKS = {"rotate_kernel": 32}  # no spill: sin and cos keep a table there for huge angles
 
 

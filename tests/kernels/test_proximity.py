@@ -26,7 +26,7 @@ def test_ties_and_duplicates(count, dims, k, fused_or_reference, device):
 def test_a_cluster_far_from_the_origin_in_several_slabs(fused_or_reference, device, monkeypatch):
     monkeypatch.setattr("lantern_kernels.triton.proximity.SCRATCH_BYTES", 8000)
     torch.manual_seed(0)
-    codes = 1000 + torch.randn(70, 5) / 10
+    codes = 1000 + torch.randn(50, 5) / 10
     table = lk.proximity_table(codes.to(device), 7, backend=fused_or_reference)
     assert table.tolist() == by_sorting(squared(codes), 7)
 

@@ -126,7 +126,8 @@ def describe(kernel):
 
 def main(capability, names):
     triton.runtime.driver.set_active(Absent(capability))
-    backends.why_not = lambda name, device: None if name == "triton" else "it is not under test"
+    why_not = backends.why_not
+    backends.why_not = lambda name, device: None if name == "triton" else why_not(name, device)
     backends.multiprocessors = lambda device: MULTIPROCESSORS[capability]
     launch.capability = lambda device: capability
     run, seen = JITFunction.run, set()

@@ -32,6 +32,7 @@ FILES |= {
     "mjhq.json": json.dumps({f"a{i}": {"prompt": p} for i, p in enumerate(PROMPTS)}),
     "named.json": json.dumps({"version": 2, "prompts": PROMPTS}),
     "pandas.json": json.dumps({"id": [1, 2, 3], "Prompt": PROMPTS}),
+    "columns.json": json.dumps({"n": dict(enumerate("abc")), "text": dict(enumerate(PROMPTS))}),
 }
 
 
@@ -72,6 +73,8 @@ def test_a_tsv_that_never_quotes(tmp_path):
         ("p.json", "[3.0, 0]"),
         ("p.csv", "text,label\nx,3\ny,0"),
         ("p.txt", "3.0\n0.00E+00\n"),
+        ("p.csv", "class,class_id\nfox,3\nbarn,0"),
+        ("p.json", '{"prompt": ["a fox", "a barn"], "label": [3, 0]}'),
         ("p.csv", "id;Class\n1;3,00\n2;0"),
     ],
 )
@@ -100,6 +103,7 @@ def test_labels(name, text, tmp_path):
         ("p.yaml", b"prompts:\n  - a fox", "markup"),
         ("p.txt", b"{\\rtf1\\ansi a fox}", "markup"),
         ("p.txt", b"<!DOCTYPE html><p>404", "markup"),
+        ("p.txt", "海辺の灯台".encode("iso2022_jp"), "--encoding"),
         ("p.xlsx", b"PK\x03\x04\x14\0", "not a text file"),
     ],
 )
@@ -152,6 +156,8 @@ def test_an_encoding_that_cannot_be_known(tmp_path):
         ("p.json", '{"1.jpg": "a", "2.jpg": "b"}', "a b", "taken as ids"),
         ("p.json", '{"n": 2, "data": ["a", "b"]}', "a b", "'data' was taken"),
         ("p.txt", "cafÃ©", "café", "repaired"),
+        ("p.jsonl", '"a\\ud83d"', "a\ufffd", "repaired"),  # half of an emoji
+        ("p.csv", "prompt,negative_prompt\na,\nb,blur", "a b", "not read.*entry 2"),
         ("p.txt", "1\ta", "1\ta", "whole line"),
         ("p.tsv", 'prompt\n"a\nb\n12"', '"a b 12"', "read as text"),
         ("p.csv", 'id,prompt\n1,"a\nb"', "a\nb", "join several lines"),
@@ -176,6 +182,31 @@ def test_a_prompt_is_not_taken_for_a_header(name, header, tmp_path):
     lines = ["a poster, text, red", "a fox, snow, night", "[photo] a barn", "text"]
     (tmp_path / name).write_text(header + "\n".join(lines))
     assert read_prompts(tmp_path / name) == lines
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id, prompt\n1, a fox",
+        "id,prompt\n1,a fox, red",
+        "prompts:\n- a fox",
+        "1. a fox\n2. a barn",
+        "# Mine\na fox",
+        "['a fox', 'a barn']",
+        "{'prompt': 'a fox'}",
+        'a barn\n"a fox, red"',
+    ],
+)
+def test_lines_that_look_like_more_than_prompts_are_pointed_out(text, tmp_path):
+    (tmp_path / "p.txt").write_text(text)
+    with pytest.warns(UserWarning, match="each whole line"):
+        assert read_prompts(tmp_path / "p.txt") == text.split("\n")
+
+
+def test_a_folder_that_holds_a_list_is_pointed_out(tmp_path):
+    (tmp_path / "p.txt").write_text("a fox\na barn\n")
+    with pytest.warns(UserWarning, match="p.txt with its several lines"):
+        assert read_prompts(tmp_path) == ["a fox\na barn"]
 
 
 def test_a_folder_of_files(tmp_path):

@@ -11,7 +11,7 @@ import ftfy
 T = TypeVar("T")
 
 _TEXTS = ("prompt", "prompts", "caption", "captions", "text")
-_LABELS = ("label", "labels", "class", "class_id")
+_LABELS = ("label", "labels", "class_id", "class")
 _IDS = ("image_id", "id", "item_id", "prompt_id", "file_name")
 COLUMNS = (*_TEXTS, *_LABELS)
 
@@ -87,8 +87,10 @@ def to_entries(records: list[Any], labelled: bool, path: Path) -> list[Entry]:
             continue
         if preferred == "":
             notes.setdefault("read from another column, the first being blank", []).append(number)
+        if isinstance(record, dict) and record.get("negative_prompt"):
+            notes.setdefault("negative_prompt not read; give --negative-prompt", []).append(number)
         if isinstance(prompt, str) and not prompt.isascii():
-            prompt, saved = ftfy.fix_encoding(prompt), prompt
+            prompt, saved = ftfy.fix_encoding(ftfy.fixes.fix_surrogates(prompt)), prompt
             if prompt != saved:
                 notes.setdefault("repaired from a wrong encoding (as in cafÃ©)", []).append(number)
         entries.append(_entry(record, prompt))

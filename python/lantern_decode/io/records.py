@@ -17,7 +17,21 @@ _MARKUP_START = re.compile(
     r"\s*(\{\\rtf|<\?xml|<!doctype|<html|%PDF|version https://git-lfs)", re.I
 )
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
+_LITERAL_START = re.compile(r"\s*(\[\s*)?[\[{]\s*'")  # as Python prints a list or a dict
+_MARKED_LINE = re.compile(r'\s*([-*•]|\d+[.)])\s|#+ |".*(,|"").*"$')  # the last as Excel quotes
 _SPACE = re.compile(r"\s*")
+
+
+def _transposed(fields: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    """The rows of a table that is stored by columns, as pandas does, with `name` among them."""
+    columns = {k: list(v.values()) if isinstance(v, dict) else v for k, v in fields.items()}
+    if len(columns) < 2 or any(type(field) is not type(fields[name]) for field in fields.values()):
+        return []
+    if not isinstance(cells := columns[name], list) or any(isinstance(x, dict) for x in cells):
+        return []
+    if any(len(column) != len(cells) for column in columns.values()):
+        return []
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _unwrap(value: Any, path: Path, wanted: Collection[str]) -> list[Any]:
@@ -27,6 +41,8 @@ def _unwrap(value: Any, path: Path, wanted: Collection[str]) -> list[Any]:
     fields = {key.lower(): field for key, field in value.items()}
     for name in ("annotations", *wanted):  # COCO, {"prompts": [...]}, or a single entry
         if name in fields:
+            if rows := _transposed(fields, name):
+                return rows
             nested = isinstance(fields[name], (list, dict))
             return _unwrap(fields[name], path, wanted) if nested else [value]
     if all(isinstance(field, dict) for field in value.values()):  # MJHQ: entries by their ids
@@ -62,7 +78,21 @@ def _folder(path: Path, encoding: str | None) -> list[Any]:
         return [(int(part), part) if i % 2 else part for i, part in enumerate(parts)]
 
     found = [f for f in path.iterdir() if f.suffix.lower() == ".txt" and f.name[0] != "."]
-    return [{"id": f.stem, "text": read_text(f, encoding)} for f in sorted(found, key=order)]
+    texts = [(file, read_text(file, encoding)) for file in sorted(found, key=order)]
+    if long := [file for file, text in texts if "\n" in text.strip()]:
+        message = f"each file in {path} is one prompt, even {long[0].name} with its several lines"
+        warnings.warn(f"{message}; name a file to read a prompt a line", stacklevel=2)
+    return [{"id": file.stem, "text": text} for file, text in texts]
+
+
+def _doubtful(lines: list[str], wanted: Collection[str]) -> str | None:
+    """A line that suggests a table, a list or code, in a file that is read a prompt a line."""
+    first = next((line for line in lines if line.strip()), "")
+    cells = [cell.strip(' "').lower() for cell in re.split("[,;|]", first)]
+    header = set(cells) & set(wanted) and not any(" " in cell for cell in cells)
+    if header or _LITERAL_START.match("".join(lines[:3])):
+        return first
+    return next((line for line in lines if "\t" in line.strip() or _MARKED_LINE.match(line)), None)
 
 
 def _parse(text: str, path: Path, wanted: Collection[str]) -> list[Any]:
@@ -78,9 +108,9 @@ def _parse(text: str, path: Path, wanted: Collection[str]) -> list[Any]:
         return tables.read_table(path, lines, header, wanted)
     if expected:
         raise ValueError(f"its header has no column named {' or '.join(wanted)}")
-    if kind == ".md" or any("\t" in line.strip() for line in lines):
-        message = f"{path} names no column of prompts, so each whole line is one"
-        warnings.warn(f"{message}, tabs and markup included", stacklevel=2)
+    if line := _doubtful(lines, wanted):
+        message = f"each whole line of {path} was taken as a prompt, even {line[:40]!r}"
+        warnings.warn(f"{message}; a table needs a header and a .csv or .tsv name", stacklevel=2)
     return lines
 
 

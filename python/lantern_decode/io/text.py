@@ -20,7 +20,8 @@ _WESTERN = "cp1252"  # what Excel and Notepad once saved
 def _guess(data: bytes) -> str:
     """The likeliest encoding of bytes that have no mark and are not clean UTF-8."""
     if b"\0" in data:  # UTF-16 if there are many, and otherwise no text at all
-        return (3 * data.count(0) > len(data) and chardet.detect(data)["encoding"]) or "utf-8"
+        even, odd = data[::2].count(0), data[1::2].count(0)  # a detector errs on the byte order
+        return "utf-8" if 3 * (even + odd) <= len(data) else f"utf-16-{'b' if even > odd else 'l'}e"
     # Other scripts come in runs. A few lone accents tell a detector nothing, and it errs on them.
     guess = _WESTERN
     if re.search(rb"[\x80-\xff]{4}", data) or "\ufffd" in data.decode(_WESTERN, "replace"):
@@ -56,7 +57,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     known = _known(data, encoding)
     encoding = known or _guess(data)
     text = _tidy(data.decode(encoding, "replace"))
-    if re.search(r"[\x00-\x08\x0e-\x1a]", text):
+    if re.search(r"[\x00-\x08\x0e-\x1a]|\x1b\$", text):  # the last begins ISO-2022 text
         raise ValueError(f"{path} is not a text file; save it as UTF-8, or give --encoding")
     try:
         data.decode(encoding)

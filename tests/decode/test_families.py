@@ -315,7 +315,7 @@ def test_a_pixel_decoder_with_nan_is_refused(family, tmp_path):
     ("name", "kind", "grid", "told"),
     [
         ("models--Alpha-VLLM--Lumina-mGPT-7B-512/snapshots/c768d", "Lumina", 32, None),
-        ("lumina_1024_tuned/checkpoint-512", "Lumina", 64, "assumed 64, from the 1024.*--grid"),
+        ("lumina_1024_tuned/checkpoint-512", "Lumina", 64, "assumed 64,.*_1024_.*--grid"),
         ("my-lumina", "Lumina", 48, "assumed 48.*--grid"),
         ("tuned", "Anole", 32, "assumed Anole.*--family"),
     ],

@@ -78,6 +78,8 @@ def test_errors_use_the_files_key_names(file, tmp_path):
         ({"args": argparse.Namespace(image_size=384, downsample_size=16)}, 24),
         ({"args": argparse.Namespace(image_size=256, downsample_size=8, out=pathlib.Path())}, 32),
         ({"args": {"image_size": 448}}, 28),
+        ({"args": {"image_size": [384, 384], "downsample_size": 16.0}}, 24),
+        ({"args": {"block_size": 577, "image_size": 384}}, 24),
         ({"config": {"block_size": 9}}, 3),
     ],
 )
@@ -141,6 +143,20 @@ def test_a_guessed_grid_is_told(name, grid, tmp_path_factory):
         assert ld.load_model((folder / "gpt.pt").rename(folder / name), heads=2).grid == grid
 
 
+def test_a_size_in_the_files_name_outranks_a_config_that_it_shares(folder):
+    (folder / "config.json").write_text('{"block_size": 256, "hidden_size": 16}')
+    path = (folder / "gpt.pt").rename(folder / "tuned_384.pt")
+    with pytest.warns(AssumedSetting, match="assumed 24"):
+        assert ld.load_model(path, heads=2).grid == 24
+    assert ld.load_model(path.rename(folder / "tuned_256.pt"), heads=2).grid == 16
+
+
+def test_a_record_that_gives_no_grid_is_no_refusal(folder):
+    state = torch.load(folder / "gpt.pt") | {"args": {"image_size": (256, 512)}}
+    torch.save(state, folder / "gpt.pt")
+    assert ld.load_model(folder / "gpt.pt", **SIZES).grid == 4
+
+
 def test_a_published_name_is_no_guess(folder):
     assert ld.load_model((folder / "gpt.pt").rename(folder / "c2i_XL_384.pt"), heads=2).grid == 24
 
@@ -184,6 +200,7 @@ def test_mismatched_files(folder):
         ("3 heads", "gpt.pt", {"heads": 3}),
         ("LlamaGen, Anole, Lumina-mGPT, Janus-Pro and Emu3", "drafter", {}),
         ("text encoder", "gpt.pt", {"tokenizer": folder}),
+        ("name a folder", "gpt.pt", {"family": "anole"}),
         ("device", "gpt.pt", {"device": "abacus"}),
     ]:
         with pytest.raises(ValueError, match=message):

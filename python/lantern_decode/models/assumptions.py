@@ -38,17 +38,19 @@ def names_of(path: Path, config: Mapping[str, Any]) -> list[str]:
     return [name for name in dict.fromkeys(names) if name] or [str(path)]
 
 
+def grid_in(name: str, sizes: Sequence[int]) -> int:
+    """The grid for the first of `sizes`, in pixels, that `name` holds, or 0."""
+    text = re.sub(_COUNTS, "", name.lower())
+    pixels = next((int(x) for x in re.findall(r"\d+", text) if x in map(str, sizes)), 0)
+    return pixels // (8 if re.search(r"(ds|vq)[-_]?8(?!\d)", text) else 16)
+
+
 def guess_grid(names: Sequence[str], sizes: Sequence[int], default: int) -> int:
-    """The grid for the first of `sizes`, in pixels, that one of `names` holds."""
     unknown = f"{names[0]} does not record its grid; assumed"
     for name in names:
-        text = re.sub(_COUNTS, "", name.lower())
-        for number in re.findall(r"\d+", text):
-            if number in map(str, sizes):
-                stride = 8 if re.search(r"(ds|vq)[-_]?8(?!\d)", text) else 16
-                grid = int(number) // stride
-                if not _PUBLISHED.fullmatch(name):
-                    assume(f"{unknown} {grid}, from the {number} in {name}", "--grid")
-                return grid
+        if grid := grid_in(name, sizes):
+            if not _PUBLISHED.fullmatch(name):
+                assume(f"{unknown} {grid}, from the size in the name {name}", "--grid")
+            return grid
     assume(f"{unknown} {default}, and a wrong grid draws noise", "--grid")
     return default

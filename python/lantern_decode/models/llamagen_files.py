@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from ..io import checkpoints
-from .assumptions import AssumedSetting, assume, guess_grid
+from .assumptions import AssumedSetting, assume, grid_in, guess_grid
 from .base import Shape
 from .captions import Captions
 from .layers import LLAMAGEN_KEYS, TRANSFORMERS_KEYS, split_blocks, stack_blocks
 from .llamagen import LlamaGen
 
 _CONVERTED = {"tok_embeddings.weight": "embed_tokens.weight", "output.weight": "lm_head.weight"}
+_PIXELS = (256, 384, 448, 512)  # the sizes that its trainer offers
 _HEADS = {  # of LlamaGen's sizes from B to 7B, by their layers and width
     (12, 768): 12, (24, 1024): 16, (36, 1280): 20, (48, 1536): 24,
     (22, 2048): 32, (48, 2560): 40, (24, 3200): 32, (32, 4096): 32,
@@ -68,25 +69,25 @@ def _config(path: Path, width: int) -> dict[str, Any]:
         config = checkpoints.read_config(path.parent) if path.is_file() else {}
     except ValueError:
         return {}
-    return config if config.get("hidden_size", config.get("dim", width)) == width else {}
+    if config.get("hidden_size", config.get("dim", width)) != width:
+        return {}
+    if grid_in(path.stem, _PIXELS) not in (0, _recorded_grid(config)):  # it is another file's
+        config |= dict.fromkeys(("grid", "block_size", "image_size"))
+    return config
 
 
 def _number(settings: Mapping[str, Any], *keys: str) -> int:
-    """The first of `keys` that is recorded, or 0."""
+    """The first of `keys` that is recorded as a whole number or a square's two sides, or 0."""
     for key in keys:
-        if (value := settings.get(key)) is not None:
-            if not str(value).isdecimal():
-                raise ValueError(f"it records {key} as {value!r}, which is not a whole number")
-            return int(value)
+        if found := re.fullmatch(r"(\d+)(\.0)?|[\[(](\d+), \3[\])]", str(settings.get(key))):
+            return int(found[1] or found[3])
     return 0
 
 
 def _recorded_grid(settings: Mapping[str, Any]) -> int:
     if grid := _number(settings, "grid"):
         return grid
-    if tokens := _number(settings, "block_size"):
-        if math.isqrt(tokens) ** 2 != tokens:
-            raise ValueError(f"its block_size of {tokens} is not a square")
+    if (tokens := _number(settings, "block_size")) and math.isqrt(tokens) ** 2 == tokens:
         return math.isqrt(tokens)
     return _number(settings, "image_size") // (_number(settings, "downsample_size") or 16)
 
@@ -141,7 +142,7 @@ def _build(
     grid = _settle("grid", grid, _recorded_grid(settings), names[0])
     if not grid:
         second = slots > 1 and re.search("stage.?2|t2i.?2", " ".join(names).lower())  # 512 pixels
-        grid = guess_grid(names, (256, 384, 448, 512), default=32 if second else 16)
+        grid = guess_grid(names, _PIXELS, default=32 if second else 16)
     shape = Shape(layers, heads, heads, width // heads, width, inner)
     eps = float(settings.get("rms_norm_eps") or settings.get("norm_eps") or 1e-5)
     rope_base = float(settings.get("rope_base") or 10000)

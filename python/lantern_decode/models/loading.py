@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..io import checkpoints
+from ..io.hub import FOLDER_FILES
 from . import llamagen_files
 from .assumptions import assume, names_of
 from .backbone import Backbone
@@ -117,6 +118,8 @@ def load_model(
         if tokenizer is not None:
             raise ValueError("LlamaGen's tokenizer comes with its text encoder; name that instead")
         model = llamagen_files.load(path, names, grid, heads, text_encoder, device, dtype)
+    elif path.is_file() and path.name not in FOLDER_FILES:  # transformers would load another
+        raise ValueError(f"{name} is one file; for {family}, name a folder with a config.json")
     else:
         folder = path if path.is_dir() else path.parent
         model = FAMILIES[family].load(folder, names, grid, tokenizer, device, dtype)

@@ -1,5 +1,6 @@
 import json
 import resource
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,6 +96,7 @@ def test_ways_to_label(tmp_path):
 
     write_images(tmp_path, ["2/a.png", "2/b.png"])
     classes, captions = llamagen(), llamagen(caption=(4, 4))
+    captions.captions = SimpleNamespace(load=lambda: None)  # no caption is encoded here
     assert labels(classes) == [2, 2]
     (tmp_path / "2/a.txt").write_text("one\r\n", "utf-8-sig")
     with pytest.raises(ValueError, match="b.png has no caption"):
@@ -105,6 +107,13 @@ def test_ways_to_label(tmp_path):
     assert labels(captions) == ["y", "x"]
     with pytest.raises(ValueError, match="a.png: label 7"):
         labels(classes)
+
+
+def test_stated_labels_outrank_the_order_of_folders(tmp_path):
+    for folder, label in (("monday", "0"), ("friday", "2")):
+        write_images(tmp_path, [f"{folder}/a.png"])
+        (tmp_path / folder / "a.txt").write_text(label)
+    assert [label for _, label in label_images(tmp_path, llamagen())] == [2, 0]
 
 
 def test_two_processes(command, torchrun, tmp_path):
@@ -122,6 +131,9 @@ def test_two_processes(command, torchrun, tmp_path):
         ("n0144/images n0216/images", [0, 1]),
         ("3/indoors 3/outdoors 7/indoors", [3, 3, 7]),
         ("0_cat 1_dog", [0, 1]),
+        ("bus car train", [0, 1, 2]),
+        ("val/bus val/car val/train", [0, 1, 2]),
+        ("train unsorted", "has no label"),
         ("3 7 unsorted", "not all numbers"),
         ("3_cat 7_dog", "3_cat would be class 0"),
         ("train val", "has no label"),

@@ -42,7 +42,10 @@ def _class_level(folder: Path, places: set[tuple[str, ...]], level: int = 0) -> 
     pairs = {place[level : level + 2] for place in places if len(place) > level + 1}
     below = [name for _, name in pairs]
     numbered, numbered_below = (bool(x) and all(map(str.isdecimal, x)) for x in (names, below))
-    if any(map(_SPLIT.fullmatch, names)) or (len(names) == 1 and below and not numbered):
+    splits = set(filter(_SPLIT.fullmatch, names))
+    if len(splits) == 1 < len(names) - 1 and splits.isdisjoint(name for name, _ in pairs):
+        splits.clear()  # a class among others, as in bus, car, train
+    if splits or (len(names) == 1 and below and not numbered):
         return _class_level(folder, places, level + 1)
     # ImageNet's small copies keep each class's files in one folder, such as n01443537/images.
     shared_below = 1 < len(set(below)) < len(below)
@@ -93,10 +96,14 @@ def label_images(
         found = _listed(folder, table, labelled, encoding)
         paths = sorted({*paths, *found})  # a listed file that is absent is named when it is read
     else:
-        found = _by_subfolder(folder, paths, model.labels) if labelled else {}
-        for path in paths:
-            if path not in found and (beside := path.with_suffix(".txt")).exists():
-                found[path] = prompts.as_prompt(read_text(beside, encoding), labelled)
+        found = {
+            path: prompts.as_prompt(read_text(beside, encoding), labelled)
+            for path in paths
+            if (beside := path.with_suffix(".txt")).exists()
+        }
+        # Where each image states its label, the folders may be mere batches.
+        if labelled and not all(isinstance(found.get(path), int) for path in paths):
+            found |= _by_subfolder(folder, paths, model.labels)
     for path in paths:
         if path not in found:
             ways = "a subfolder for each class" if labelled else "a .txt file beside each image"

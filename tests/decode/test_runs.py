@@ -180,3 +180,13 @@ def test_a_relaxed_rule_never_goes_on_with_an_exact_run(first, command, lantern,
 @pytest.mark.parametrize("plain", ["--draft none", "--nodes 1"])
 def test_a_rule_without_drafts_is_pointed_out(plain, command, lantern):
     assert "--rule has no effect" in lantern(*command, *plain.split(), "--rule", "bounded")
+
+
+def test_another_commands_folder_is_never_taken(command, lantern, tmp_path):
+    train = ["train-drafter", *command[1:], "--samples", 2, "--epochs", 1]
+    for first, second in ((command, train), (train, command)):
+        lantern(*first)
+        before = (tmp_path / "out/run.json").read_bytes()
+        assert f"command is {first[0]} there" in lantern(*second, fails=True)
+        assert (tmp_path / "out/run.json").read_bytes() == before
+        shutil.rmtree("out")

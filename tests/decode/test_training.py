@@ -210,3 +210,17 @@ def test_a_few_samples_cover_the_classes_evenly(lantern, tmp_path):
     flags = [*save(llamagen(labels=10), tmp_path), "--samples", 5, "--epochs", 1]
     lantern("train-drafter", *flags, "--out", tmp_path / "out")
     assert token_set.read(tmp_path / "out/tokens", 5)[0] == [0, 2, 4, 6, 8]
+
+
+def test_the_advice_after_damage_or_divergence_works(command, lantern, failing, tmp_path):
+    out = tmp_path / "out"
+    command += ["--samples", 8, "--batch-size", 2, "--save-seconds", 0, "--out", out]
+    assert "but run.json and tokens" in failing(*command, "--lr", 1e30)
+    (out / "resume.pt").unlink()
+    shard = out / "tokens/000000.safetensors"
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:20])
+    assert "000000.safetensors is damaged; delete it" in failing(*command)
+    shard.unlink()
+    lantern(*command)
+    assert shard.read_bytes() == whole

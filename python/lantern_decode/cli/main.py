@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from tqdm import tqdm
 
+from ..io.hub import one_line
 from . import check, demo, generate, sweep, train_drafter
 
 _COMMANDS = {
@@ -18,10 +19,6 @@ _COMMANDS = {
     "sweep": sweep,
     "check": check,
 }
-
-
-def _one_line(message: object) -> str:
-    return " ".join(str(message).split())
 
 
 def _is_our_refusal(error: Exception) -> bool:
@@ -43,11 +40,11 @@ def _complaint(error: Exception) -> str | None:
     no_room = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     if no_room or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         return "out of memory; lower --batch-size"
-    return _one_line(error) if isinstance(error, OSError) or _is_our_refusal(error) else None
+    return one_line(error) if isinstance(error, OSError) or _is_our_refusal(error) else None
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
-    tqdm.write(f"warning: {_one_line(message)}", file=sys.stderr)
+    tqdm.write(f"warning: {one_line(message)}", file=sys.stderr)
 
 
 def parser() -> argparse.ArgumentParser:

@@ -17,7 +17,7 @@ from ..evaluation.ambiguity import top_probabilities
 from ..evaluation.quality import Metric
 from ..evaluation.rows import Row
 from ..extras import need
-from ..io import checkpoints, files, fingerprints, images, prompts, runs
+from ..io import files, fingerprints, images, prompts, runs
 from . import format1, identity, methods, options, sweep_metrics
 from .methods import Method, Methods
 from .progress import image_progress
@@ -82,7 +82,7 @@ class _Sweep:
         path = self.folder / "reference-tokens.safetensors"
         if not path.exists():
             self._draw(self.baseline, self.args.seed + len(self.prompts), path)
-        return checkpoints.read_file(path)["tokens"]
+        return runs.read_back(path)["tokens"]
 
     def _new_row(self, method: Method, path: Path) -> Row:
         decoder = self.baseline if method == _PLAIN else self.available.decoder(method)
@@ -103,7 +103,7 @@ class _Sweep:
         if row is None or (_stale(row, metrics) and not tokens.exists()):
             row = self._new_row(method, path)
         if stale := _stale(row, metrics):
-            pictures = quality.pictures_of(self.model, checkpoints.read_file(tokens)["tokens"])
+            pictures = quality.pictures_of(self.model, runs.read_back(tokens)["tokens"])
             row.figures |= quality.measure(list(stale.values()), pictures, self.prompts)
             row.metrics |= {name: metric.key for name, metric in stale.items()}
             files.write_json(path, row.stored())

@@ -51,7 +51,7 @@ def choose(
 
     def read_or_make() -> Tensor:
         if cache.exists():
-            found = checkpoints.read_file(cache)["features"]
+            found = runs.read_back(cache)["features"]
             if checkpoints.read_metadata(cache).get("key") == key:
                 return found
         read = (images.read(path, model.side()) for path in references)

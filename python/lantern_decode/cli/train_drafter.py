@@ -87,6 +87,8 @@ def _train(args: Namespace, model: ImageModel, count: int, recipe: Recipe) -> fl
 def run(args: Namespace) -> None:
     if not (0 < args.lr < math.inf and 0 <= args.noise < math.inf and args.warmup >= 0):
         raise ValueError("--lr must be above 0, and --noise and --warmup at least 0")
+    if args.samples == 1:
+        raise ValueError("--samples must be at least 2, since some are held out")
     if args.images and (args.label or args.prompt or args.prompts):
         raise ValueError("labels and prompts are for --samples; --images brings its own")
     rank, size = runs.rank_and_size()

@@ -14,7 +14,7 @@ _PART = re.compile(r"config\.json|.+\.index\.json|.+-\d+-of-\d+\.\w+")  # means 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: object) -> str:
     """A whole message, for libraries that give the reason after the first line."""
     text = re.sub(r"\((Request ID|Amz CF ID): [^)]*\)", "", str(error))
     return " ".join(text.split()) or type(error).__name__

@@ -21,6 +21,7 @@ from . import checkpoints, files
 
 FORMAT = 2  # of run.json, and of everything else in the folder
 _ADVICE = "choose another --out"
+_ANY = ("*", "*/*")
 
 Settings = dict[str, Any]
 
@@ -53,6 +54,14 @@ def recorded(folder: Path, outputs: Sequence[str]) -> Settings:
     """The settings, in any format, of the run in `folder`, if it has written some `outputs`."""
     started = (folder / "run.json").is_file() and any(written(folder, outputs))
     return checkpoints.read_json(folder / "run.json") if started else {}
+
+
+def read_back(path: Path) -> Any:
+    """Tensors that a run wrote, and can make again."""
+    try:
+        return checkpoints.read_file(path)
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged; delete it, and that work is done again") from error
 
 
 def check_same(folder: Path, theirs: Settings, ours: Settings, free: Collection[str] = ()) -> None:
@@ -112,8 +121,11 @@ def claim(
         stored = theirs = checkpoints.read_json(path) if path.exists() else {}
         if stored and stored.get("format") not in (1, FORMAT):
             raise ValueError(f"{path} is not in a format that this version reads; {_ADVICE}")
-        if output or shared:
+        # Another command's outputs match other patterns, so any file counts as one.
+        other = stored and stored.get("command") != ours["command"]
+        if other and (shared or any(p != path and p.is_file() for p in written(folder, _ANY))):
             check_same(folder, {"command": stored.get("command")}, {"command": ours["command"]})
+        if output or shared:
             if stored["format"] == 1:
                 theirs = upgrade(stored) | {"format": FORMAT}
             ours |= {key: theirs.get(key) for key in adopted}

@@ -81,7 +81,7 @@ def write(folder: Path, count: int, source: Source) -> int:
 def read(folder: Path, count: int) -> tuple[Prompts, Tensor]:
     prompts, tokens = [], []
     for path in _shards(folder, count):
-        tokens.append(checkpoints.read_file(path)["tokens"])
+        tokens.append(runs.read_back(path)["tokens"])
         metadata = checkpoints.read_metadata(path)
         if metadata.get("format") != str(FORMAT):
             raise ValueError(f"{path} is not in a format that this version reads")

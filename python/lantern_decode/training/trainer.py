@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-from ..io import checkpoints, files, runs
+from ..io import files, runs
 from ..models.base import ImageModel
 from ..models.eagle import Eagle, load_drafter, save_drafter
 from .objective import Prediction, predict, top3_hits, training_loss
@@ -55,7 +55,7 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(self.weights, recipe.lr, (0.9, 0.95))
         self.step, self.history = 0, list[dict[str, float]]()
         if (folder / "resume.pt").exists():
-            saved = checkpoints.read_file(folder / "resume.pt")
+            saved = runs.read_back(folder / "resume.pt")
             self.network.load_state_dict(saved["network"])
             self.optimizer.load_state_dict(copy.deepcopy(saved["optimizer"]))  # not file-backed
             self.step, self.history = saved["step"], saved["history"]
@@ -82,7 +82,10 @@ class Trainer:
         self.optimizer.zero_grad()
         loss.backward()
         if not nn.utils.clip_grad_norm_(self.weights, 1.0).isfinite():
-            raise ValueError(f"training diverged at step {self.step}; try a lower --lr")
+            advice = "try a lower --lr"
+            if (self.folder / "resume.pt").exists():  # which binds the folder to this recipe
+                advice += f", after deleting all in {self.folder} but run.json and tokens"
+            raise ValueError(f"training diverged at step {self.step}; {advice}")
         share = warm_cosine(self.step, min(recipe.warmup, self.steps // 10), self.steps)
         self.optimizer.param_groups[0]["lr"] = recipe.lr * share
         self.optimizer.step()

@@ -8,7 +8,7 @@ from ..reference.slots import per_request
 from ..reference.tree import unpack
 from .extension import native
 
-_AMX = bool(getattr(torch.cpu, "get_capabilities", dict)().get("amx_bf16"))
+_AMX = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("amx_bf16")
 _FEW_QUERIES, _FEW_PRODUCTS = 32, 2**24  # in a request; up to these, torch's overhead would show
 
 

@@ -16,9 +16,10 @@ def _tokens(s: Sizes, *shape: int) -> Tensor:
 
 
 def _progress(s: Sizes) -> Progress:
-    counters = torch.zeros(3, s.batch, dtype=torch.int64)
-    images, count = (_tokens(s, s.slots) for _ in range(2)), s.lengths() + s.nodes - 1
-    return Progress(*images, count, _tokens(s, 1), count[:, None].repeat(1, 2), *counters)
+    steps, relaxed, status = torch.zeros(3, s.batch, dtype=torch.int64)
+    tokens, path, count = _tokens(s, s.slots), _tokens(s, s.slots), s.lengths() + s.nodes - 1
+    root = count[:, None].repeat(1, 2)
+    return Progress(tokens, path, count, _tokens(s, 1), root, steps, relaxed, status)
 
 
 def place_nodes(backend: str, tokens: Tensor, depth: Tensor, *progress: Tensor) -> Any:

@@ -10,6 +10,8 @@ import lantern_kernels as lk
 from ..ops import noisy
 from .case import Case, Sizes, dynamic_tree, static_tree
 
+_EXACT = lk.Exact()
+
 
 def _logits(s: Sizes) -> tuple[Tensor, Tensor]:
     logits = 3 * torch.randn(s.batch, s.nodes, s.vocabulary)
@@ -63,9 +65,9 @@ def tree(backend: str, parents: Tensor) -> Any:
     return built.depth, built.ancestors
 
 
-def verify_exact(backend: str, *inputs: Tensor, rule: lk.Rule = lk.Exact()) -> Any:  # noqa: B008
+def verify_exact(backend: str, *inputs: Tensor, rule: lk.Rule = _EXACT) -> Any:
     logits, uncond, tokens, uniforms = inputs
-    options = guidance(uncond) | {"rule": rule, "uniforms": uniforms, "backend": backend}
+    options: Any = dict(guidance(uncond), rule=rule, uniforms=uniforms, backend=backend)
     return _fields(lk.verify(logits, tokens, static_tree(tokens.shape[1]), **options))
 
 
@@ -75,7 +77,7 @@ def verify_lantern(backend: str, *inputs: Tensor) -> Any:
 
 def verify_static(backend: str, *inputs: Tensor) -> Any:
     logits, uncond, tokens, uniforms, table, q = inputs
-    options = guidance(uncond) | {"top_p": 0.9, "draft_probs": q, "uniforms": uniforms}
+    options: Any = dict(guidance(uncond), top_p=0.9, draft_probs=q, uniforms=uniforms)
     rule, parents = lk.BoundedTV(table, 0.4), static_tree(tokens.shape[1])
     out = lk.verify(logits, tokens, parents, rule=rule, backend=backend, **options)
     return *_fields(out), out.spent

@@ -234,3 +234,11 @@ def test_a_rank_with_faults_lets_the_other_finish(torchrun, tmp_path):
     with pytest.raises(subprocess.CalledProcessError):  # all of the first rank's images fail
         torchrun("generate", *flags, "--label", *[1, 2] * 20, "--out", tmp_path / "out")
     assert [record["index"] for record in records(tmp_path / "out")] == list(range(1, 40, 2))
+
+
+def test_slips_in_a_typed_prompt(command, failing, capsys, tmp_path):
+    command += ["--out", tmp_path / "out", "--prompt"]
+    assert "--prompts reads a file" in failing(*command, tmp_path / "gpt.pt")
+    with pytest.raises(SystemExit):
+        failing(*command, "a dog\udc92s bone")
+    assert "terminal's encoding" in capsys.readouterr().err

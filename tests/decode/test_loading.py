@@ -192,6 +192,8 @@ def test_a_truncated_file(name, kept, folder):
 
 def test_mismatched_files(folder):
     torch.save(small_vq(5).state_dict(), folder / "other.pt")
+    (folder / "converted").mkdir()
+    (folder / "converted/config.json").write_text('{"model_type": "llama", "block_size": 16}')
     for message, name, options in [
         ("not a LlamaGen model", "vq.pt", SIZES),
         ("not a VQGAN", "gpt.pt", SIZES | {"vq": folder / "gpt.pt"}),
@@ -201,6 +203,7 @@ def test_mismatched_files(folder):
         ("LlamaGen, Anole, Lumina-mGPT, Janus-Pro and Emu3", "drafter", {}),
         ("text encoder", "gpt.pt", {"tokenizer": folder}),
         ("name a folder", "gpt.pt", {"family": "anole"}),
+        ("llama model, so its family is not janus", "converted", {"family": "janus"}),
         ("device", "gpt.pt", {"device": "abacus"}),
     ]:
         with pytest.raises(ValueError, match=message):

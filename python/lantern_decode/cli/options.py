@@ -27,6 +27,12 @@ def seed(text: str) -> int:
     return int(text)
 
 
+def _text(text: str) -> str:
+    if any("\ud800" <= character <= "\udfff" for character in text):  # bytes that Python kept raw
+        raise ArgumentTypeError(f"{text!r} is not in this terminal's encoding")
+    return text
+
+
 def add_model(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", required=True, help="a path, owner/repository or owner/repository/file")
@@ -61,11 +67,12 @@ def add_prompts(parser: ArgumentParser, *, negative: bool = True) -> None:
     group = parser.add_argument_group("prompts")
     add = group.add_mutually_exclusive_group().add_argument
     add("--label", type=int, nargs="+", action="extend", help="classes")
-    add("--prompt", nargs="+", action="extend", help="captions, each in quotes")
+    add("--prompt", type=_text, nargs="+", action="extend", help="captions, each in quotes")
     add("--prompts", type=Path, metavar="FILE", help="text, CSV, TSV, JSON, or a folder of .txt")
     group.add_argument("--encoding", type=_encoding, help="of text files that are not UTF-8")
     if negative:
-        group.add_argument("--negative-prompt", metavar="TEXT", help="what guidance steers from")
+        about = "what guidance steers from"
+        group.add_argument("--negative-prompt", type=_text, metavar="TEXT", help=about)
 
 
 def _model(args: Namespace, pixels: bool) -> ImageModel:
@@ -92,6 +99,8 @@ def _model(args: Namespace, pixels: bool) -> ImageModel:
 
 def load(args: Namespace, *, pixels: bool = True) -> tuple[ImageModel, list[Entry]]:
     """The model and its prompts. With no flag for them, every class of a model that has classes."""
+    for prompt in filter(os.path.isfile, args.prompt or ()):
+        warnings.warn(f"{prompt!r} is the caption itself; --prompts reads a file", stacklevel=1)
     # Before the model: a bad file should not wait for the weights.
     records = args.prompts and read_records(args.prompts, COLUMNS, args.encoding)
     model = _model(args, pixels)

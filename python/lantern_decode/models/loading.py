@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from ..io import checkpoints
-from ..io.hub import FOLDER_FILES
 from . import llamagen_files
 from .assumptions import assume, names_of
 from .backbone import Backbone
@@ -56,6 +55,15 @@ def _which_chameleon(names: Sequence[str], config: dict[str, Any]) -> str:
                 return family
     assume(f"{names[0]} does not record its family; assumed Anole, not Lumina-mGPT", "--family")
     return "anole"
+
+
+def _check_family(name: str | Path, family: str, config: dict[str, Any]) -> None:
+    """Otherwise transformers would load a file's neighbor, or build a 7B model of its defaults."""
+    if not config:
+        raise ValueError(f"{name} has no config.json of its own; for {family}, name a folder")
+    needed = "chameleon" if family in ("anole", "lumina") else family
+    if config.get("model_type", needed) != needed:
+        raise ValueError(f"{name} is a {config['model_type']} model, so its family is not {family}")
 
 
 def _load_vq(name: str | Path, codes: int, device: torch.device) -> VQGAN:
@@ -118,9 +126,8 @@ def load_model(
         if tokenizer is not None:
             raise ValueError("LlamaGen's tokenizer comes with its text encoder; name that instead")
         model = llamagen_files.load(path, names, grid, heads, text_encoder, device, dtype)
-    elif path.is_file() and path.name not in FOLDER_FILES:  # transformers would load another
-        raise ValueError(f"{name} is one file; for {family}, name a folder with a config.json")
     else:
+        _check_family(name, family, config)
         folder = path if path.is_dir() else path.parent
         model = FAMILIES[family].load(folder, names, grid, tokenizer, device, dtype)
     if vq is not None:

@@ -12,7 +12,6 @@ import workload
 PARENTS = [*workload.PARENTS, 58]
 SHAPES = [(2, 20, 248, 64), (2, 20, 1144, 64), (2, 32, 1024, 128), (2, 32, 2352, 128)]
 SHAPES += [(32, 20, 632, 64), (2, 20, 11440, 64)]
-CPU_SHAPES = SHAPES[:3]
 
 
 def ours(backend, **options):
@@ -95,7 +94,7 @@ def problem(shape, method, device):
     """The tree, the prefix, the mask [N,S] and the queries. Skips what `device` does not run."""
     if device.type == "cuda" and method == "cpu":
         pytest.skip("is timed on a machine with no GPU")
-    if device.type == "cpu" and not (shape in CPU_SHAPES and (method == "cpu" or "SDPA" in method)):
+    if device.type == "cpu" and not (method == "cpu" or "SDPA" in method):
         pytest.skip("needs a CUDA GPU")
     (batch, heads, prefix, width), tree = shape, lk.Tree(PARENTS).to(device)
     q = torch.randn(batch, len(PARENTS), heads, width, device=device, dtype=torch.bfloat16)

@@ -43,7 +43,7 @@ class Progress(NamedTuple):
 
     tokens: Tensor  # [B,length]
     path: Tensor  # [B,length]: the node that each token followed
-    count: Tensor  # [B]: tokens so far. An image of `length` tokens is finished
+    count: Tensor  # type: ignore[assignment]  # [B]: tokens so far; `length` means finished
     last: Tensor  # [B,1]: the newest token
     root: Tensor  # [B,rows]: cache slots, which advance with `count`
     steps: Tensor  # [B]

@@ -235,7 +235,7 @@ class Decoder:
     ) -> list[Result]:
         """`stream`'s results in the order of `prompts`. An error in one raises ValueError."""
         jobs, results = self._checked(prompts, seed), []
-        if np.ndim(seed) and np.size(seed) != len(jobs):
+        if np.asarray(seed, dtype=object).shape not in ((), (len(jobs),)):
             raise ValueError("seed must be one 64-bit integer, or one for each prompt")
         for result in self._run(iter(jobs), _check_batch_size(batch_size), progress or _silent):
             if result.error is not None:

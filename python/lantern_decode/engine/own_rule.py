@@ -28,7 +28,7 @@ def _ask(rule: OwnRule, p: Tensor, q: Tensor, token: Tensor) -> tuple[Tensor, Te
 
 def _row(target: dict[str, Any], places: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
     """p [n,V] at one node of each of `places`, and which tokens are not masked there."""
-    row = {
+    row: dict[str, Any] = {
         name: None if x is None else x[places, nodes] if "logits" in name else x[places]
         for name, x in target.items()
     }

@@ -51,13 +51,18 @@ def step(batch: Batch, method: Method) -> None:
 def _verify(
     batch: Batch, method: Method, draft: Draft, logits: Tensor, uniforms: Tensor
 ) -> lk.Verdict:
-    arguments = batch.target(logits) | {"tokens": draft.tokens, "parents": draft.tree}
+    target, (tokens, tree, probs) = batch.target(logits), draft
     if method.drafter.shares_noise:
-        noise = {"seeds": batch.seeds, "position": batch.count, "keep": method.drafter.keeps}
-        return lk.verify_with_noise(**arguments, **noise)
+        return lk.verify_with_noise(
+            **target, tokens=tokens, parents=tree,
+            seeds=batch.seeds, position=batch.count, keep=method.drafter.keeps,
+        )  # fmt: skip
     if isinstance(method.rule, lk.Rule):
-        return lk.verify(**arguments, rule=method.rule, draft_probs=draft.probs, uniforms=uniforms)
-    return own_rule.verify(method.rule, batch.target(logits), draft, uniforms)
+        return lk.verify(
+            **target, tokens=tokens, parents=tree,
+            rule=method.rule, draft_probs=probs, uniforms=uniforms,
+        )  # fmt: skip
+    return own_rule.verify(method.rule, target, draft, uniforms)
 
 
 def _commit(batch: Batch, method: Method, logits: Tensor, verdict: lk.Verdict) -> None:

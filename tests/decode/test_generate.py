@@ -221,6 +221,7 @@ def test_ones_own_drafter_and_rule_come_only_from_the_command_line(command, lant
     rule.write_text(rule.read_text().replace("= 2.0", "= 3.0"))
     assert "rule is lenient@" in lantern(*command, *own, fails=True)
 
+    rule.write_text((EXAMPLES / "own_rule.py").read_text())
     (tmp_path / "trap.py").write_text("raise SystemExit")
     stored = tmp_path / "out/run.json"
     stored.write_text(

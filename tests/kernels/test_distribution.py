@@ -47,6 +47,7 @@ AWKWARD = {
     "denormals": lambda x: x * 1e-42,
     "signed zeros": lambda x: torch.where(x.abs() > 2, x, x * 0),
     "neighboring floats": lambda x: torch.where(x > 3, -90.0, 1 + (x * 2).round() * 2**-23),
+    "the highest a block apart": lambda x: x + 9 * (torch.arange(len(x)) % 2048 < 80),
     "fewer unmasked than k": lambda x: torch.where(x > 2, x, -torch.inf),
 }
 

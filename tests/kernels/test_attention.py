@@ -61,6 +61,21 @@ def test_error_is_at_most_twice_pytorchs(
     assert (found - exact).abs().max() <= 2 * (plain(q, k, v, seen, scale) - exact).abs().max()
 
 
+@pytest.mark.parametrize(("width", "size"), [(128, None), (100, 16)])
+def test_the_tiles_of_gpus_before_sm_90(width, size, device, monkeypatch):
+    monkeypatch.setattr("lantern_kernels.triton.launch.capability", lambda device: 80)
+    torch.manual_seed(0)
+    parents, options = random_parents(random.Random(2), 40), {"backend": "triton"}
+    q, caches = torch.randn(1, 1, 40, width).half(), torch.randn(2, 1, 1, 320, width).half()
+    seen = visible(parents, 270, 0, 40, 320)[None]
+    expected = plain(q.double(), *caches.double(), seen, width**-0.5)
+    caches = caches.to(device)
+    if size:
+        caches, options["page_table"] = paginate(caches, size)
+    found = lk.tree_attention(q.to(device), *caches, lk.Tree(parents), 270, **options)
+    torch.testing.assert_close(found.cpu().double(), expected, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("nodes", [5, 32, 33, 64, 65])
 def test_weights_of_a_node_at_the_edge_of_a_mask_word(nodes, fused_or_reference, device):
     parents = [-1, 0, 0, 1] + [3] * (nodes - 5) + [2]

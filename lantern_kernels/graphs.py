@@ -100,7 +100,9 @@ class _CudaGraph(Generic[T]):
                     graph.register_generator_state(generator)
                 # Other threads, such as NCCL's watchdog, must stay free to call CUDA.
                 mode = "thread_local"
-                with _RECORDING, torch.cuda.graph(graph, *self.memory, capture_error_mode=mode):
+                recording = torch.cuda.graph(graph, *self.memory, capture_error_mode=mode)
+                # Without the first call's mode, a torch.compile inside would start anew.
+                with _RECORDING, recording, _Generators():
                     result = self.step()
                 self.recorded = graph, result
             self.recorded[0].replay()

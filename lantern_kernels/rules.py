@@ -7,7 +7,7 @@ from torch import Tensor
 from . import checks
 from .arguments import Pooling
 
-EXACT, LANTERN, LANTERN_PP, BOUNDED_TV = range(4)  # csrc/common/params.h has the same numbers
+EXACT, LANTERN, LANTERN_PP, BOUNDED_TV = range(4)  # csrc/common/constants.h has the same numbers
 
 Table = Tensor | np.ndarray
 _NO_POOLING = Pooling(EXACT, None, 0.0, 0)

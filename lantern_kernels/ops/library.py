@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import backends
 from ..reference.mode import may_read
@@ -14,9 +15,12 @@ from . import schema
 _LIBRARY = torch.library.Library("lantern_kernels", "DEF")
 
 
-def _watched() -> bool:
-    """A quick test that is true under every tracer."""
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
+def _traced(first: Tensor) -> bool:
+    """Under make_fx, jit.trace or torch.func, none of which can see into a kernel."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    watched = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()  # the quick test
+    return bool(watched) and first.is_cpu and not may_read(first)
 
 
 def define(
@@ -50,9 +54,15 @@ def define(
         first, backend = args[0][0] if grouped else args[0], args[-1]
         device = first.device
         if not torch.compiler.is_compiling():
-            if _watched() and backend == "auto" and first.is_cpu and not may_read(first):
-                backend = "reference"  # make_fx and jit.trace cannot see into a kernel
-            return kernel(backends.choose(name, backend, device))(*args[:-1])
+            if backend != "auto":
+                return kernel(backends.choose(name, backend, device))(*args[:-1])
+            chosen = "reference" if _traced(first) else backends.choose(name, backend, device)
+            try:
+                return kernel(chosen)(*args[:-1])
+            except NotImplementedError:
+                if chosen != "cpu":
+                    raise
+            return plain(*args[:-1])  # a wrapped tensor, which only PyTorch can read
         if device.type not in ("cpu", "cuda") and backend in ("auto", "reference"):
             # Gaudi's compiler must see the reference's own operations to put them in its graph.
             return plain(*args[:-1])

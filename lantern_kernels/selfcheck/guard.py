@@ -10,6 +10,8 @@ from . import CASES
 from .case import SMALL, Case, Sizes
 from .compare import check_eagerly, describe, example
 
+_SLOTS = 1024  # enough that attention splits its keys, and merges them between blocks
+
 
 def _skipped() -> list[str]:
     names = os.environ.get("LANTERN_SKIP", "").replace(",", " ").split()
@@ -38,16 +40,26 @@ def _check(case: Case, sizes: Sizes, device: torch.device) -> None:
         backends.ban(backend, device, f"{reason}; please report the output of `lantern check`")
 
 
-def guard(device: torch.device, dtype: torch.dtype, unused: Collection[str] = ()) -> None:
+def guard(
+    device: torch.device,
+    dtype: torch.dtype,
+    unused: Collection[str] = (),
+    *,
+    vocabulary: int = SMALL.vocabulary,
+    head_width: int = SMALL.head_width,
+) -> None:
     """Bans each back end that `auto` would choose and that fails. `auto` warns as it falls back.
 
-    `unused` names operations that need no check.
+    `unused` names operations that need no check. Triton builds other kernels for other sizes, so
+    pass the model's.
     """
     device = torch.empty(0, device=device).device  # with its index, as tensors give it
     for backend in _skipped():
         backends.ban(backend, device, "LANTERN_SKIP names it")
+    sizes = SMALL._replace(dtype=dtype, head_width=head_width, slots=_SLOTS)
+    sizes = sizes._replace(vocabulary=max(vocabulary, SMALL.vocabulary))
     for case in CASES:
         if case.at_start and case.operation not in unused:
             for batch in (SMALL.batch, *case.more_batches):
-                _check(case, SMALL._replace(batch=batch, dtype=dtype), device)
+                _check(case, sizes._replace(batch=batch), device)
     example.cache_clear()

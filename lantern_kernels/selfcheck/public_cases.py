@@ -71,6 +71,15 @@ def verify_exact(backend: str, *inputs: Tensor, rule: lk.Rule = _EXACT) -> Any:
     return _fields(lk.verify(logits, tokens, static_tree(tokens.shape[1]), **options))
 
 
+def verify_long_rows(backend: str, *inputs: Tensor) -> Any:
+    return verify_exact(backend, *inputs)
+
+
+def _long_rows(s: Sizes) -> tuple[Tensor, ...]:
+    """At real sizes, too long for a GPU kernel to hold."""
+    return _requests(s._replace(nodes=5, vocabulary=4 * s.vocabulary))
+
+
 def verify_lantern(backend: str, *inputs: Tensor) -> Any:
     return verify_exact(backend, *inputs[:4], rule=lk.Lantern(inputs[4], 0.4))
 
@@ -138,13 +147,17 @@ def _noisy_rows(s: Sizes) -> tuple[Tensor, ...]:
     return *_logits(s._replace(nodes=s.rows)), s.lengths(), positions
 
 
-def verify_with_noise(backend: str, *inputs: Tensor) -> Any:
+def verify_with_noise(backend: str, *inputs: Tensor, keep: int = 8) -> Any:
     logits, uncond, tokens, seeds, position = inputs
     out = noisy.verify_with_noise(
-        logits, tokens, static_tree(tokens.shape[1]), seeds=seeds, position=position, keep=8,
+        logits, tokens, static_tree(tokens.shape[1]), seeds=seeds, position=position, keep=keep,
         backend=backend, **guidance(uncond),
     )  # fmt: skip
-    return *_fields(out), out.top_tokens, out.top_scores
+    return *_fields(out), *([out.top_tokens, out.top_scores] if keep else [])
+
+
+def noisy_path(backend: str, *inputs: Tensor) -> Any:
+    return verify_with_noise(backend, *inputs, keep=0)
 
 
 def proximity_table(backend: str, codebook: Tensor) -> Any:
@@ -162,6 +175,15 @@ def tree_attention(backend: str, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor
 def _heads(s: Sizes) -> tuple[Tensor, ...]:
     q, k, v = (s.normal(s.batch, s.heads, n, s.head_width) for n in (s.nodes, s.slots, s.slots))
     return q, k, v, s.lengths()
+
+
+def wide_attention(backend: str, *inputs: Tensor) -> Any:
+    return tree_attention(backend, *inputs)
+
+
+def _wide_heads(s: Sizes) -> tuple[Tensor, ...]:
+    """At real sizes, LlamaGen-3B's 100 columns, which some GPUs take in two halves."""
+    return _heads(s._replace(head_width=s.head_width * 25 // 16))
 
 
 def paged_attention(backend: str, *inputs: Tensor) -> Any:
@@ -211,6 +233,7 @@ CASES = [
     Case("build_tree", tree, lambda s: (s.parents(),)),
     Case("verify", verify_exact, _requests, at_start=False),
     Case("verify", verify_lantern, lambda s: (*_requests(s), _ring(s)), more_batches=(8,)),
+    Case("verify", verify_long_rows, _long_rows, at_start=False),
     Case("verify", verify_static, _sampled_requests),
     Case("verify", verify_each_its_own, _mixed_requests),
     Case("verify", verify_greedy_chain, _greedy_chain, at_start=False),
@@ -219,9 +242,11 @@ CASES = [
     Case("sample", sample, _draws),
     Case("uniforms", uniforms, lambda s: (s.lengths(), s.lengths())),
     Case("noisy_top_k", noisy_top_k, _noisy_rows),
-    Case("verify_with_noise", verify_with_noise, _noisy_requests, more_batches=(8,)),
+    Case("verify_with_noise", verify_with_noise, _noisy_requests),
+    Case("verify_with_noise", noisy_path, _noisy_requests, more_batches=(8,)),
     Case("proximity_table", proximity_table, _codebook),
     Case("tree_attention", tree_attention, _heads),
+    Case("tree_attention", wide_attention, _wide_heads, at_start=False),
     Case("tree_attention", paged_attention, _last_node, at_start=False),
     Case("compact_cache", compact_cache, _layers, in_place=True),
     Case("compact_cache", compact_pages, _paged_layers, in_place=True, at_start=False),

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import lantern_kernels as lk
 from lantern_kernels import backends
@@ -95,3 +96,33 @@ def test_importing_is_light():
     check = "import sys, torch, lantern_kernels; assert not torch.cuda.is_initialized(); "
     check += "assert not {'triton', 'lantern_decode', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: lk.distribution(torch.complex(x, -x).conj().imag),  # negated lazily
+        lambda x: lk.distribution(x, uncond_logits=AsyncCollectiveTensor(x), cfg_scale=2) + 0,
+        torch.func.functionalize(lambda x: lk.distribution(x + 0)),
+        torch.vmap(lk.distribution),
+    ],
+)
+def test_tensors_whose_memory_is_not_their_values(call):
+    logits = torch.randn(2, 3, 50)
+    torch.testing.assert_close(call(logits).tolist(), logits.softmax(2).tolist(), atol=1e-6, rtol=0)
+    with pytest.raises(NotImplementedError, match="memory of logits"):
+        lk.distribution(AsyncCollectiveTensor(logits), backend="cpu")
+
+
+def test_a_forked_child_does_not_wait_for_threads_that_it_lacks():
+    script = """
+import os, signal, torch, lantern_kernels as lk
+torch.set_num_threads(2)
+seeds = torch.arange(8)
+expected = lk.uniforms(seeds, seeds, 9000).tolist()
+if not os.fork():
+    signal.alarm(30)
+    os._exit(lk.uniforms(seeds, seeds, 9000).tolist() != expected)
+raise SystemExit(os.wait()[1] != 0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 TUNED = version("triton").startswith("3.7.")  # other versions spill a few bytes here and there
-MAY_SPILL = ("long rows", "sizes of one")
+MAY_SPILL = ("long rows", "verify_long_rows", "sizes of one")
 STACKS = {"rotate_kernel": 32}  # no spill: sin and cos keep a table there for huge angles
 
 

@@ -156,6 +156,12 @@ def test_a_cuda_graph_is_told_of_its_generator_and_shares_memory(monkeypatch):
     a, b, c = (call.args[1:] for call in cuda.graph.call_args_list)
     assert a == b != c
 
+    compiles = []
+    compiled = torch.compile(lambda x: x + 1, backend=lambda g, _: compiles.append(g) or g)
+    step = lk.capture(lambda: compiled(logits), "cuda:0")
+    step(), step()
+    assert len(compiles) == 1  # a compile while a graph records would fail
+
 
 @pytest.mark.gpu
 def test_a_cuda_graph_advances_its_generator(device):

@@ -99,7 +99,10 @@ CALLS = CASES | {
 QUICK = {
     80: ["verify_lantern", "tree_attention", "heads of 100", "heads of 128", "long rows"],
     89: ["heads of 128 in pages", "heads of 256 in pages", "4,096 neighbors", "sizes of one"],
-    90: [*(name for name in CASES if name != "verify_exact"), "heads of 100", "heads of 128"],
+    90: [
+        *(name for name in CASES if name not in ("verify_exact", "verify_long_rows")),
+        "heads of 128",
+    ],
 }
 
 

@@ -2,6 +2,7 @@
 // torch version. The operations are in a shared library for each instruction set: with nothing
 // linked across them, no inline function can carry wide instructions to a CPU that lacks them.
 #include <dlfcn.h>
+#include <pthread.h>
 #include <pybind11/pybind11.h>
 
 #include <stdexcept>
@@ -19,8 +20,11 @@ constexpr int64_t kZeros[8] = {};
 
 // Interned names and torch's objects, which live as long as the process.
 struct {
-  py::handle data_ptr, dtype, shape, stride, is_cpu, fields, dtypes, threads;
+  py::handle data_ptr, dtype, shape, stride, is_cpu, is_neg, dispatch, fields, dtypes, threads;
+  py::handle tensor_type, plain_dispatch;
 } known;
+
+bool forked = false;  // a child has none of OpenMP's threads, and would wait for them for ever
 
 py::object owned(PyObject* result) {
   if (!result) throw py::error_already_set();
@@ -31,6 +35,16 @@ int64_t integer(py::handle object) {
   const int64_t value = PyLong_AsLongLong(object.ptr());
   if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
   return value;
+}
+
+// Whether a tensor's values are the numbers at its address. A wrapper has none there, and a lazily
+// negated view has their opposites.
+bool is_plain(PyObject* tensor) {
+  PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+  if (type != known.tensor_type.ptr() &&
+      !owned(PyObject_GetAttr(type, known.dispatch.ptr())).is(known.plain_dispatch))
+    return false;
+  return owned(PyObject_CallMethodNoArgs(tensor, known.is_neg.ptr())).ptr() == Py_False;
 }
 
 // One call's arguments, and the numbers that they point to.
@@ -70,6 +84,11 @@ class Frame {
     PyObject* code = PyDict_GetItem(known.dtypes.ptr(), dtype.ptr());
     if (!code || owned(PyObject_GetAttr(object, known.is_cpu.ptr())).ptr() != Py_True)
       throw py::type_error(std::string(name) + " is not a CPU tensor of a supported dtype");
+    if (!is_plain(object)) {
+      PyErr_Format(PyExc_NotImplementedError, "the cpu back end cannot read the memory of %s",
+                   name);
+      throw py::error_already_set();
+    }
     const py::tuple sizes = owned(PyObject_GetAttr(object, known.shape.ptr()));
     const py::tuple strides = owned(PyObject_CallMethodNoArgs(object, known.stride.ptr()));
     const int64_t address = integer(owned(PyObject_CallMethodNoArgs(object, known.data_ptr.ptr())));
@@ -107,7 +126,8 @@ PyObject* invoke(PyObject* self, PyObject* const* values, Py_ssize_t positional,
       frame.add(fields.ptr(), PySequence_Fast_ITEMS(values[i]));
     }
     if (names) frame.add(names, values + positional);
-    const Call call = frame.call(integer(owned(PyObject_CallNoArgs(known.threads.ptr()))));
+    const Call call =
+        frame.call(forked ? 1 : integer(owned(PyObject_CallNoArgs(known.threads.ptr()))));
     py::gil_scoped_release release;
     operation->run(call);
   } catch (py::error_already_set& error) {
@@ -154,15 +174,20 @@ py::list instruction_sets() {
 PYBIND11_MODULE(_bindings, module) {
   const auto intern = [](const char* name) { return PyUnicode_InternFromString(name); };
   known.data_ptr = intern("data_ptr"), known.dtype = intern("dtype");
-  known.fields = intern("_fields");
+  known.fields = intern("_fields"), known.is_neg = intern("is_neg");
+  known.dispatch = intern("__torch_dispatch__");
   known.shape = intern("shape"), known.stride = intern("stride"), known.is_cpu = intern("is_cpu");
 
   const auto torch = py::module_::import("torch");
   known.threads = py::object(torch.attr("get_num_threads")).release();
+  known.tensor_type = py::object(torch.attr("Tensor")).release();
+  known.plain_dispatch = py::object(known.tensor_type.attr(known.dispatch)).release();
   const char* names[] = {"float32", "bfloat16", "float16", "int32", "int64", "float64", "bool"};
   py::dict dtypes;
   for (int code = kFloat32; code <= kBool; ++code) dtypes[torch.attr(names[code])] = code;
   known.dtypes = dtypes.release();
+
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
   module.def("instruction_sets", instruction_sets, "Those that this CPU has, widest first.");
   module.def("load", load, "The operations of the library at a path, by name.");

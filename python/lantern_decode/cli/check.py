@@ -31,7 +31,9 @@ _SLACK = 0.5  # in a guided logit: well above bf16's rounding, and well below a 
 def before_generating(model: ImageModel, pools: bool) -> None:
     """On a GPU, bans each back end that fails a small case. `pools`: the rule needs a table."""
     if model.device.type == "cuda":
-        guard(model.device, model.dtype, unused=() if pools else ["proximity_table"])
+        unused = () if pools else ["proximity_table"]
+        sizes = {"vocabulary": model.vocabulary, "head_width": model.shape.head_dim}
+        guard(model.device, model.dtype, unused, **sizes)
 
 
 @torch.no_grad()

@@ -23,8 +23,8 @@ class Network:
     def allocate(self, batch: Batch, nodes: int) -> dict[str, Tensor]:
         """Its part of a drafter's memory, for trees of up to `nodes`."""
         size = batch.size, batch.guidance.rows, batch.slots + nodes
-        return {
-            "network_cache": cache.allocate(self.eagle.shape, *size, batch.model),
+        return {  # zeroed, since a step without the network leaves its slots unwritten
+            "network_cache": cache.allocate(self.eagle.shape, *size, batch.model).zero_(),
             "network_start": torch.zeros_like(batch.start),
             "network_shift": torch.zeros_like(batch.shift),
         }

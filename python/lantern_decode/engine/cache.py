@@ -9,8 +9,9 @@ from ..models.base import ImageModel, Shape
 
 
 def allocate(shape: Shape, places: int, rows: int, slots: int, like: ImageModel) -> Tensor:
+    """Uninitialised, since attention reads only the slots that a pass has written."""
     size = (places, rows, shape.layers, 2, shape.kv_heads, slots, shape.head_dim)
-    return torch.zeros(size, dtype=like.dtype, device=like.device)
+    return torch.empty(size, dtype=like.dtype, device=like.device)
 
 
 def by_layer(cache: Tensor) -> Tensor:

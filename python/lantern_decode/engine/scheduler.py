@@ -163,7 +163,7 @@ class Scheduler:
             nodes, tokens, gain, network = tuner.expect(tuner.size)
             _LOG.info("nodes: %d, for about %.1f tokens a step, gain %.2f", nodes, tokens, gain)
             if nodes == 1 and not isinstance(rule, lk.Exact):
-                message = "plain decoding is fastest here, so the rule has no effect; give nodes"
+                message = "no draft is faster here, so the rule has no effect; --nodes sets a size"
                 warnings.warn(message, stacklevel=1)
             if network or not self.any_size:  # the network has missed steps, or the sizes showed
                 for place, ready in enumerate(first):

@@ -11,6 +11,7 @@ from .runner import Runner, Size
 
 _PLAIN = Size(1, False)
 _MARGIN = 1.05  # drafting must promise this gain, since a few timings are noisy
+_COSTLY = 0.8  # below this gain without a network, arithmetic is the limit and more nodes lose
 _HOPELESS = 0.9  # below this gain without a network, one would not make up the difference
 _FIRST_YIELDS = {False: 0.35, True: 0.5}  # guesses, without a network and with one
 _FIRST_REACH = 30.0  # how much those guesses count for: about ten steps
@@ -83,6 +84,8 @@ class Tuner:
         for size in sorted(sizes):
             self._time(runner, images, size, 2)
             if last and self._gain(size) < self._gain(last):
+                return
+            if not size.network and self._gain(size) < _COSTLY:
                 return
             last = size
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from lantern_kernels import backends
-from support import emulator
+from support import emulator, interpreter
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    interpreter.patch_once_a_launch()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

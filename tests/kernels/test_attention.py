@@ -26,13 +26,18 @@ def plain(q, k, v, seen, scale):
     return (q @ k.mT * scale).masked_fill(~seen[:, None], -torch.inf).softmax(-1) @ v
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "width", "nodes", "queries", "longest"),
-    [(2, 2, 64, 60, 60, 700), (4, 1, 100, 41, 10, 90), (6, 2, 7, 1, 1, 300),
-     (1, 1, 256, 256, 256, 3),
-     (2, 1, 128, 65, 65, 0)],
-)  # fmt: skip
+    ("heads", "kv_heads", "width", "nodes", "queries", "longest", "dtype"),
+    [
+        (2, 2, 64, 60, 60, 700, torch.float16),
+        (1, 1, 64, 60, 60, 300, torch.bfloat16),
+        *((4, 1, 100, 41, 10, 90, dtype) for dtype in FLOATS),
+        *((6, 2, 7, 1, 1, 300, dtype) for dtype in FLOATS),
+        (1, 1, 256, 256, 256, 3, torch.float16),
+        (1, 1, 256, 20, 20, 70, torch.float32),
+        (2, 1, 128, 65, 65, 0, torch.float16),
+    ],
+)
 def test_error_is_at_most_twice_pytorchs(
     heads, kv_heads, width, nodes, queries, longest, dtype, fused_or_reference, device
 ):

@@ -95,14 +95,13 @@ CALLS = CASES | {
     "long rows": long_rows,
     "sizes of one": sizes_of_one,
 }
+# Other calls launch the same kernel as these.
+_ALIKE = ("verify_exact", "verify_lantern", "verify_greedy_chain", "verify_long_rows")
 # Every kernel once, and for the other GPUs those that come nearest to a limit.
 QUICK = {
     80: ["verify_lantern", "tree_attention", "heads of 100", "heads of 128", "long rows"],
     89: ["heads of 128 in pages", "heads of 256 in pages", "4,096 neighbors", "sizes of one"],
-    90: [
-        *(name for name in CASES if name not in ("verify_exact", "verify_long_rows")),
-        "heads of 128",
-    ],
+    90: [name for name in CASES if name not in _ALIKE] + ["heads of 128"],
 }
 
 

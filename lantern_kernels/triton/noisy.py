@@ -159,6 +159,8 @@ def verify_with_noise_kernel(
 
 def _options(target: Target, k: int) -> dict[str, Any]:
     sizes = {"K": triton.next_power_of_2(max(k, 1)), **launch.row_shape(target.hi - target.lo)}
+    if sizes["BLOCK"] == 16384:  # or ptxas may spill the row to fit two programs a multiprocessor
+        sizes["maxnreg"] = 255
     return sizes | {"GUIDED": target.uncond is not None, "enable_fp_fusion": False}
 
 

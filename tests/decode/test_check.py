@@ -34,7 +34,9 @@ def test_the_assisted_steps_run():
 @pytest.mark.parametrize(("device", "guarded"), [("cuda", 1), ("cpu", 0)])
 def test_a_gpu_is_checked_before_generating(device, guarded, monkeypatch):
     seen = []
-    monkeypatch.setattr(check, "guard", lambda *args, unused: seen.append((*args, unused)))
+    monkeypatch.setattr(check, "guard", lambda *args, **sizes: seen.append((*args, sizes)))
     model = types.SimpleNamespace(device=torch.device(device), dtype=torch.float16)
+    model.vocabulary, model.shape = 99, types.SimpleNamespace(head_dim=100)
+    sizes = {"vocabulary": 99, "head_width": 100}
     check.before_generating(model, pools=False)
-    assert seen == [(model.device, torch.float16, ["proximity_table"])] * guarded
+    assert seen == [(model.device, torch.float16, ["proximity_table"], sizes)] * guarded

@@ -217,7 +217,7 @@ def test_auto_takes_the_fastest_size_in_a_few_steps(cost, nodes, clock, caplog):
         choice = decoder.calibrate([0, 1])
     assert choice.nodes == nodes and f"nodes: {nodes}," in caplog.text
     assert choice.gain == pytest.approx(choice.tokens_a_step / cost(nodes))
-    assert len(ran) <= (7 if nodes == 1 else 15)
+    assert len(ran) <= (12 if nodes == 1 else 28)
     ran.clear()
     decoder.generate([0, 1])
     assert ran[0] == nodes

@@ -11,6 +11,7 @@ from .runner import Runner, Size
 
 _PLAIN = Size(1, False)
 _MARGIN = 1.05  # drafting must promise this gain, since a few timings are noisy
+_BEYOND_NOISE = 0.6  # below this gain, more timings would not rescue a size
 _COSTLY = 0.8  # below this gain without a network, arithmetic is the limit and more nodes lose
 _HOPELESS = 0.9  # below this gain without a network, one would not make up the difference
 _FIRST_YIELDS = {False: 0.35, True: 0.5}  # guesses, without a network and with one
@@ -66,23 +67,24 @@ class Tuner:
         """A network that was left out stays out: it has not read the images in progress."""
         self._choose(size for size in self.seconds if size.network <= self.size.network)
 
-    def _time(self, runner: Runner, images: int, size: Size, steps: int) -> None:
-        length, counts, times = runner.batch.model.length, runner.counts(images), []
-        untimed = 0 if runner.batch.count.is_cpu else 2  # one compiles, and one records the graph
-        for _ in range(untimed + steps):
+    def _time(self, runner: Runner, images: int, size: Size) -> None:
+        """Takes the best of four steps. On a GPU, one compiles and one records the graph."""
+        length, counts = runner.batch.model.length, runner.counts(images)
+        for step in range(4):
             began = perf_counter()
             runner.step(images, size)
             before, counts = counts, runner.counts(images)
-            times.append(perf_counter() - began)
+            self.seconds[size] = min(self.seconds.get(size, math.inf), perf_counter() - began)
             uncut = [new - old for old, new in zip(before, counts, strict=True) if new < length]
             self.record(size, len(uncut), sum(uncut))
-        self.seconds[size] = min(times[untimed:])
+            if step and runner.batch.count.is_cpu and self._gain(size) < _BEYOND_NOISE:
+                return
 
     def _climb(self, runner: Runner, images: int, sizes: Iterable[Size]) -> None:
         """Times growing sizes, until one is worse than the size before it."""
         last = None
         for size in sorted(sizes):
-            self._time(runner, images, size, 2)
+            self._time(runner, images, size)
             if last and self._gain(size) < self._gain(last):
                 return
             if not size.network and self._gain(size) < _COSTLY:
@@ -91,7 +93,7 @@ class Tuner:
 
     def calibrate(self, runner: Runner, images: int) -> None:
         """Takes real steps with the images in the first places."""
-        self._time(runner, images, _PLAIN, 3)
+        self._time(runner, images, _PLAIN)
         self._climb(runner, images, (s for s in runner.methods if s != _PLAIN and not s.network))
         # A network adds a fixed cost, so it is not at its best with fewer nodes than do without it.
         best = max(self.seconds.keys() - {_PLAIN}, key=self._gain, default=_PLAIN)

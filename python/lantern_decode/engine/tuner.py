@@ -11,6 +11,7 @@ from .runner import Runner, Size
 
 _PLAIN = Size(1, False)
 _MARGIN = 1.05  # drafting must promise this gain, since a few timings are noisy
+_NETWORK_MARGIN = 1.15  # and a network this much more, since its yield is still mostly a guess
 _BEYOND_NOISE = 0.6  # below this gain, more timings would not rescue a size
 _COSTLY = 0.8  # below this gain without a network, arithmetic is the limit and more nodes lose
 _HOPELESS = 0.9  # below this gain without a network, one would not make up the difference
@@ -60,7 +61,7 @@ class Tuner:
         return self.expect(size).gain
 
     def _choose(self, sizes: Iterable[Size]) -> None:
-        best = max(sizes, key=self._gain)
+        best = max(sizes, key=lambda size: self._gain(size) / _NETWORK_MARGIN**size.network)
         self.size = best if self._gain(best) >= _MARGIN else _PLAIN
 
     def revise(self) -> None:

@@ -11,6 +11,7 @@ struct Verify : Named {
   Tensor tokens = get("tokens"), uniforms = get("uniforms");  // [B,N]
   Tensor parents = get("parents");                            // [N] or [B,N]
   Tensor probs = get("probs");                                // [B,N,V]
+  bool from_logits = integer("from_logits");                  // `probs` holds the drafter's logits
   int64_t max_depth = integer("max_depth"), max_children = integer("max_children");
   Tensor out = get("out");      // packed as a Verdict
   Tensor spent = get("spent");  // [B,N], contiguous; BoundedTV only
@@ -63,9 +64,26 @@ class Verifier {
     return row_.guide(a_.target, b_, node, filters_);
   }
 
+  // A softmax, less its division. A row that has none gives NaN.
+  void weigh_drafter(const Tensor& logits) {
+    float* const z = drafter_.weights();
+    logits.read(z, row_.width, a_.target.lo);
+    store(z + row_.width, splat(-kInfinity));
+    Floats peaks = splat(-kInfinity);
+    for (int i = 0; i < row_.width; i += kLanes) peaks = max(peaks, load(z + i));
+    drafter_.fill(row_.width, [z, peak = max_of(peaks)](int i) {
+      const Floats below = load(z + i) - peak;
+      return below <= 0.0f ? exp(below) : splat(kNaN);
+    });
+  }
+
   bool read_drafter(int node) {
-    drafter_.fill(a_.probs[b_][node], a_.target.lo, row_.width,
-                  [](Floats q) { return ((q >= 0.0f) & (q < kInfinity)) ? q : splat(kNaN); });
+    if (a_.from_logits) {
+      weigh_drafter(a_.probs[b_][node]);
+    } else {
+      drafter_.fill(a_.probs[b_][node], a_.target.lo, row_.width,
+                    [](Floats q) { return ((q >= 0.0f) & (q < kInfinity)) ? q : splat(kNaN); });
+    }
     return !__builtin_isnan(drafter_.total());
   }
 

@@ -3,13 +3,41 @@
 import torch
 from torch import Tensor
 
-from .. import checks
+from .. import backends, checks, rules
+from ..arguments import Drafts
+from ..cpu.verify import verify as cpu_verify
+from ..ops import settings
 from ..ops.verify import verify
+from ..reference.mode import may_read
 from ..rules import Exact, Rule
+from ..verdict import Verdict
 
 __all__ = ["speculative_sampling"]
 
 _EXACT = Exact()
+
+
+def _verify_sampled(logits: Tensor, tokens: Tensor, draft_logits: Tensor, rule: Rule) -> Verdict:
+    """`draft_logits` has no row for the last node, which `verify` does not read."""
+    nodes, device = logits.shape[1], logits.device
+    if (
+        may_read(logits)
+        and may_read(draft_logits)
+        and backends.choose("verify", "auto", device) == "cpu"
+    ):
+        # The drafter's softmaxes would be most of the time, and this takes only the path's.
+        checks.size("new_logits", "nodes", nodes, checks.MAX_NODES)
+        checks.tensor("the drafts", tokens, checks.INDICES, (1, nodes), device)
+        rules.check(rule)
+        target = settings.target(logits, None, 1.0, 1.0, 0, 1.0, None)
+        uniforms = torch.rand(1, nodes, dtype=torch.float32, device=device)
+        drafts = Drafts(tokens, None, draft_logits, uniforms, nodes, nodes)
+        return Verdict(
+            1, nodes, *cpu_verify(target, drafts, rule._pooling(1, device), from_logits=True)
+        )
+    draft_probs = logits.new_empty(logits.shape, dtype=torch.float32)
+    torch.softmax(draft_logits, 2, out=draft_probs[:, :-1])
+    return verify(logits, tokens, rule=rule, draft_probs=draft_probs)
 
 
 def speculative_sampling(
@@ -44,18 +72,14 @@ def speculative_sampling(
     )
     checks.tensor("candidate_input_ids", candidate_input_ids, checks.INDICES, layout="[1,T]")
     drafts = candidate_input_ids[:, candidate_input_ids.shape[1] - candidate_length :]
-    draft_probs = None
+    tokens = torch.nn.functional.pad(drafts.to(new_logits.device), (1, 0))
     if candidate_logits is not None and do_sample:
         shape = (1, candidate_length, new_logits.shape[2])
         checks.tensor("candidate_logits", candidate_logits, (*checks.FLOATS, torch.float64), shape)
-        # `verify` does not read a leaf's row, so it is left unset, which saves copying the rest.
-        draft_probs = new_logits.new_empty(new_logits.shape, dtype=torch.float32)
         draft_logits = candidate_logits.detach().to(new_logits.device, torch.float32)
-        torch.softmax(draft_logits, 2, out=draft_probs[:, :-1])
-    tokens = torch.nn.functional.pad(drafts.to(new_logits.device), (1, 0))
-    verdict = verify(
-        new_logits, tokens, rule=rule, draft_probs=draft_probs, temperature=float(do_sample)
-    )
+        verdict = _verify_sampled(new_logits, tokens, draft_logits, rule)
+    else:
+        verdict = verify(new_logits, tokens, rule=rule, temperature=float(do_sample))
     length = len(verdict.tolist()[0])
     if is_done_candidate and length > candidate_length > 0:
         length -= 1

@@ -9,10 +9,13 @@ from ..verdict import packed_size
 from .extension import native
 
 
-def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
+def verify(
+    target: Target, drafts: Drafts, pooling: Pooling, from_logits: bool = False
+) -> list[Tensor]:
+    """With `from_logits`, `drafts.probs` holds logits, and may stop short of the last leaves."""
     tokens, spent = drafts.tokens, None
     out = tokens.new_empty(packed_size(*tokens.shape), dtype=torch.int64)
     if pooling.kind == rules.BOUNDED_TV:
         spent = tokens.new_empty(tokens.shape, dtype=torch.float32)
-    native.verify(target, drafts, pooling, out=out, spent=spent)
+    native.verify(target, drafts, pooling, out=out, spent=spent, from_logits=from_logits)
     return [out] if spent is None else [out, spent]

@@ -82,3 +82,26 @@ def test_when_generate_calls_the_adapter(assisted, do_sample, called, monkeypatc
     found = generate(**drafts, do_sample=do_sample, top_k=1 if do_sample else None)
     assert bool(calls) == called
     assert torch.equal(found, generate(do_sample=False))
+
+
+@pytest.mark.parametrize("width", [5, 1001])
+def test_lazy_softmaxes_on_a_cpu_give_the_references_tokens(width):
+    lengths = set()
+    for seed in range(40):
+        torch.manual_seed(seed)
+        logits = 3 * torch.randn(1, 5, width)
+        drafts = logits[:, :4] + 0.7 * torch.randn(1, 4, width) + 500
+        drafts[..., 1] = -torch.inf
+        ids, state = drafts[0].softmax(1).multinomial(1).T, torch.get_rng_state()
+        found, _ = lk.adapters.transformers.speculative_sampling(ids, drafts, 4, logits)
+        torch.set_rng_state(state)
+        q, tokens = torch.cat([drafts.softmax(2), logits[:, :1]], 1), ids.repeat(1, 2)[:, 3:]
+        assert (
+            found.tolist() == lk.verify(logits, tokens, draft_probs=q, backend="reference").tolist()
+        )
+        lengths.add(found.shape[1])
+    assert lengths == {1, 2, 3, 4, 5}
+    for bad in (torch.nan, torch.inf):
+        drafts[0, 0, 0] = bad
+        with pytest.raises(ValueError, match="BAD_LOGITS"):
+            lk.adapters.transformers.speculative_sampling(ids, drafts, 4, logits)

@@ -116,7 +116,7 @@ def test_every_rule_with_every_draft(draft, rule, value, device):
     assert pooled[0].image.size == (8, 8)
 
 
-@every_draft
+@pytest.mark.parametrize("draft", ["dynamic", "static", "recall", "corrected"])  # and so jacobi
 def test_a_step_traced_once_decodes_every_image(draft, monkeypatch):
     """A trace refuses host reads and freezes Python state, as a CUDA graph does."""
     model = llamagen(grid=3)

@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 
+from lantern_decode.engine import tuner
+from lantern_decode.engine.runner import Runner
 from lantern_kernels import backends
 from support import emulator, interpreter
 
@@ -21,6 +23,34 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("gaudi") and not importlib.util.find_spec("habana_frameworks"):
         pytest.skip("needs a Gaudi card")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """torch seeds itself anew in each process, and a test must not pass or fail by chance."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """`nodes="auto"` reads this clock, so that no test depends on the machine's load.
+
+    After `clock(cost)`, a step of n nodes takes cost(n) seconds. It returns the sizes that run.
+    """
+    now, ran, step = [0.0], [], Runner.step
+
+    def start(cost, network=0):
+        def timed(runner, images, size):
+            now[0] += cost(size.nodes) + network * size.network
+            ran.append(size.nodes)
+            step(runner, images, size)
+
+        monkeypatch.setattr(Runner, "step", timed)
+        return ran
+
+    monkeypatch.setattr(tuner, "perf_counter", lambda: now[0])
+    start(lambda nodes: max(1, nodes / 4))
+    return start
 
 
 @pytest.fixture

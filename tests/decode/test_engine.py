@@ -14,7 +14,6 @@ import lantern_decode as ld
 import lantern_kernels as lk
 from lantern_decode import demo
 from lantern_decode.drafters import NAMES
-from lantern_decode.engine import tuner
 from lantern_decode.engine.runner import Runner
 from support import families
 from support.models import drafter_for, llamagen, logits_without_a_cache, small
@@ -182,24 +181,6 @@ def test_a_decoders_cache_goes_with_it():
     cache = weakref.ref(decoder._runner.batch.cache)
     del decoder
     assert cache() is None
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """`clock(cost)` makes a step of n nodes take cost(n) seconds. Returns the sizes that ran."""
-    now, ran, step = [0.0], [], Runner.step
-
-    def start(cost, network=0):
-        def timed(runner, images, size):
-            now[0] += cost(size.nodes) + network * size.network
-            ran.append(size.nodes)
-            step(runner, images, size)
-
-        monkeypatch.setattr(Runner, "step", timed)
-        monkeypatch.setattr(tuner, "perf_counter", lambda: now[0])
-        return ran
-
-    return start
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,13 @@ def write_json(path: Path, value: Any) -> None:
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
 ) -> None:
+    """The same contents give the same bytes, so that a checksum can compare two runs."""
     packed = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
-    with replacing(path) as partial:
-        partial.write_bytes(save(packed, metadata))
+    # A safetensors file is its header's length, that JSON header, and the tensors. The library
+    # lists the metadata in another order each time.
+    data = memoryview(save(packed, metadata))
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.dumps(json.loads(bytes(data[8:end])), sort_keys=True, separators=(",", ":"))
+    header += " " * (-len(header) % 8)  # so that the tensors stay aligned
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.writelines([len(header).to_bytes(8, "little"), header.encode(), data[end:]])

@@ -204,6 +204,13 @@ def test_auto_takes_the_fastest_size_in_a_few_steps(cost, nodes, clock, caplog):
     assert ran[0] == nodes
 
 
+def test_auto_is_not_misled_by_a_machine_that_speeds_up(clock):
+    """The first plain steps are slow, so every size looks like a gain beside them."""
+    ran = clock(lambda n: n * (3 if len(ran) < 2 else 1))
+    assert ld.Decoder(llamagen(vocabulary=4, grid=12)).calibrate([0, 1]).nodes == 1
+    assert ran[:3] == [1, 1, 2]
+
+
 @pytest.mark.parametrize(("seconds", "used"), [(0, True), (2, False)])
 def test_auto_runs_the_trained_drafter_only_where_it_pays(seconds, used, clock):
     clock(lambda n: 1, network=seconds)

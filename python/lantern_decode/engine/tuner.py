@@ -1,6 +1,7 @@
 """Chooses the number of nodes that gives the most tokens a second."""
 
 import math
+import statistics
 from collections.abc import Iterable
 from time import perf_counter
 from typing import NamedTuple
@@ -12,9 +13,8 @@ from .runner import Runner, Size
 _PLAIN = Size(1, False)
 _MARGIN = 1.05  # drafting must promise this gain, since a few timings are noisy
 _NETWORK_MARGIN = 1.15  # and a network this much more, since its yield is still mostly a guess
-_BEYOND_NOISE = 0.6  # below this gain, more timings would not rescue a size
-_COSTLY = 0.8  # below this gain without a network, arithmetic is the limit and more nodes lose
-_HOPELESS = 0.9  # below this gain without a network, one would not make up the difference
+_FAR_BEHIND = 0.8  # of the best gain so far: more than noise would explain
+_FINALISTS, _TURNS = 2, 4
 _FIRST_YIELDS = {False: 0.35, True: 0.5}  # guesses, without a network and with one
 _FIRST_REACH = 30.0  # how much those guesses count for: about ten steps
 
@@ -40,9 +40,16 @@ def _reach(nodes: int) -> float:
     return math.log2(nodes) ** 1.3
 
 
+def _seconds(runner: Runner, images: int, size: Size) -> float:
+    began = perf_counter()
+    runner.step(images, size)
+    runner.counts(images)  # waits for the device
+    return perf_counter() - began
+
+
 class Tuner:
     def __init__(self) -> None:
-        self.seconds: dict[Size, float] = {}  # of a step
+        self.costs = {_PLAIN: 1.0}  # a step's time, as a multiple of a plain step's
         self.accepted = {network: x * _FIRST_REACH for network, x in _FIRST_YIELDS.items()}
         self.reach = dict.fromkeys(_FIRST_YIELDS, _FIRST_REACH)
         self.size = _PLAIN
@@ -54,50 +61,66 @@ class Tuner:
 
     def expect(self, size: Size) -> Choice:
         tokens = 1 + _reach(size.nodes) * self.accepted[size.network] / self.reach[size.network]
-        gain = tokens * self.seconds[_PLAIN] / self.seconds[size]
-        return Choice(size.nodes, tokens, gain, size.network)
+        return Choice(size.nodes, tokens, tokens / self.costs[size], size.network)
 
     def _gain(self, size: Size) -> float:
         return self.expect(size).gain
 
+    def _ranked(self, sizes: Iterable[Size]) -> list[Size]:
+        return sorted(sizes, key=lambda size: -self._gain(size) / _NETWORK_MARGIN**size.network)
+
     def _choose(self, sizes: Iterable[Size]) -> None:
-        best = max(sizes, key=lambda size: self._gain(size) / _NETWORK_MARGIN**size.network)
+        best = self._ranked(sizes)[0]
         self.size = best if self._gain(best) >= _MARGIN else _PLAIN
 
     def revise(self) -> None:
         """A network that was left out stays out: it has not read the images in progress."""
-        self._choose(size for size in self.seconds if size.network <= self.size.network)
+        self._choose(size for size in self.costs if size.network <= self.size.network)
 
-    def _time(self, runner: Runner, images: int, size: Size) -> None:
-        """Takes the best of four steps. On a GPU, one compiles and one records the graph."""
-        length, counts = runner.batch.model.length, runner.counts(images)
-        for step in range(4):
-            began = perf_counter()
-            runner.step(images, size)
+    def _try(self, runner: Runner, images: int, size: Size) -> float:
+        """The least seconds of a few steps. On a GPU, one compiles and one records the graph."""
+        length, counts, least = runner.batch.model.length, runner.counts(images), math.inf
+        for _ in range(2 if runner.batch.count.is_cpu else 4):
+            least = min(least, _seconds(runner, images, size))
             before, counts = counts, runner.counts(images)
-            self.seconds[size] = min(self.seconds.get(size, math.inf), perf_counter() - began)
             uncut = [new - old for old, new in zip(before, counts, strict=True) if new < length]
             self.record(size, len(uncut), sum(uncut))
-            if step and runner.batch.count.is_cpu and self._gain(size) < _BEYOND_NOISE:
-                return
+        return least
 
-    def _climb(self, runner: Runner, images: int, sizes: Iterable[Size]) -> None:
-        """Times growing sizes, until one is worse than the size before it."""
-        last = None
+    def _climb(self, runner: Runner, images: int, sizes: Iterable[Size], plain: float) -> None:
+        """Tries growing sizes, until one is far behind and is not catching up."""
+        last = 0.0
         for size in sorted(sizes):
-            self._time(runner, images, size)
-            if last and self._gain(size) < self._gain(last):
+            self.costs[size] = self._try(runner, images, size) / plain
+            gain = self._gain(size)
+            catching_up = size.network and gain > last  # more nodes spread its fixed cost
+            if gain < _FAR_BEHIND * max(map(self._gain, self.costs)) and not catching_up:
                 return
-            if not size.network and self._gain(size) < _COSTLY:
-                return
-            last = size
+            last = gain
+
+    def _confirm(self, runner: Runner, images: int) -> None:
+        """Keeps only the best sizes, and times them again in turns with plain steps.
+
+        A machine's speed drifts, so the best of the first timings is often just the luckiest.
+        Taking turns disturbs a drafter's memory, so these steps do not count toward the yield.
+        """
+        ahead = [size for size in self._ranked(self.costs) if self._gain(size) > 1][:_FINALISTS]
+        turns = [
+            {size: _seconds(runner, images, size) for size in (_PLAIN, *ahead)}
+            for _ in range(_TURNS if ahead else 0)
+        ]
+        self.costs = {_PLAIN: 1.0} | {
+            size: statistics.median(turn[size] / turn[_PLAIN] for turn in turns) for size in ahead
+        }
 
     def calibrate(self, runner: Runner, images: int) -> None:
         """Takes real steps with the images in the first places."""
-        self._time(runner, images, _PLAIN)
-        self._climb(runner, images, (s for s in runner.methods if s != _PLAIN and not s.network))
-        # A network adds a fixed cost, so it is not at its best with fewer nodes than do without it.
-        best = max(self.seconds.keys() - {_PLAIN}, key=self._gain, default=_PLAIN)
-        if self._gain(best) >= _HOPELESS:
-            self._climb(runner, images, (s for s in runner.methods if s.network and s > best))
-        self._choose(self.seconds)
+        plain, sizes = self._try(runner, images, _PLAIN), runner.methods.keys() - {_PLAIN}
+        self._climb(runner, images, (s for s in sizes if not s.network), plain)
+        # A network adds a fixed cost. So it does not pay where drafts lose without it, and it is
+        # not at its best with fewer nodes than they are.
+        best = max(self.costs.keys() - {_PLAIN}, key=self._gain, default=_PLAIN)
+        if self._gain(best) >= 1:
+            self._climb(runner, images, (s for s in sizes if s.network and s > best), plain)
+        self._confirm(runner, images)
+        self._choose(self.costs)

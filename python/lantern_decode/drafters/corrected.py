@@ -14,16 +14,11 @@ from ..engine.batch import Batch
 from ..engine.drafter import Draft, Scored
 from ..models.base import ImageModel, Prefix
 from ..models.eagle import Eagle
-from .eagle import Network
+from .eagle import Network, spread, states_at
 from .jacobi import Jacobi
 
 SWEEPS = 3
 OTHER_TOKEN = 0.75  # the share of an error that is added back where the token has changed since
-
-
-def _at(x: Tensor, index: Tensor) -> Tensor:
-    """`x` [B,rows,K,width] at `index` [B,M]."""
-    return x.gather(2, index[:, None, :, None].expand(-1, x.shape[1], -1, x.shape[3]))
 
 
 class Corrected(Jacobi):
@@ -40,14 +35,13 @@ class Corrected(Jacobi):
         super().__init__(model, nodes)
         self.network, self.draws = Network(model, eagle), 4 * self.nodes
         self.sweeps = min(SWEEPS, max(1, self.nodes // 4))  # a short chain does not repay more
-        self.row = model.length // model.grid  # with the token that some models force at its end
 
     def allocate(self, batch: Batch) -> dict[str, Tensor]:
         def states(count: int) -> Tensor:
             rows, width = batch.guidance.rows, batch.model.shape.width
             return batch.cache.new_zeros(batch.size, rows, count, width)
 
-        ring, tokens = self.row + self.nodes + 1, batch.tokens.new_zeros
+        ring, tokens = batch.model.row + self.nodes + 1, batch.tokens.new_zeros
         return super().allocate(batch) | self.network.allocate(batch, self.nodes) | {
             "before": states(self.nodes), "error": states(self.nodes),
             "scored": tokens(batch.size, self.nodes),
@@ -86,12 +80,8 @@ class Corrected(Jacobi):
         return Draft(torch.cat([batch.last, guess[:, :-1]], 1), self.tree, probs)
 
     def observe(self, batch: Batch, scored: Scored) -> None:
-        nodes, memory, order, tokens = (
-            self.nodes,
-            batch.memory,
-            self.tree.depth,
-            scored.draft.tokens,
-        )
+        nodes, memory, order = self.nodes, batch.memory, self.tree.depth
+        tokens = scored.draft.tokens
         states, before = batch.guidance.by_place(scored.states), memory["before"][:, :, :nodes]
         # This pass also leaves the accepted nodes in the network's cache, with their true inputs.
         parents = torch.cat([before[:, :, :1], states[:, :, :-1]], 2)
@@ -100,16 +90,17 @@ class Corrected(Jacobi):
         root, ring = batch.count[:, None] - 1, memory["past_tokens"].shape[1]
         entries = (root + order) % ring
         memory["past_tokens"].scatter_(1, entries, tokens)
-        memory["past_states"].scatter_(2, entries[:, None, :, None].expand_as(states), states)
+        memory["past_states"].scatter_(2, spread(entries, states), states)
 
         def remembered(node: Tensor) -> Tensor:
             """Ring entries for the chain's `node`s. One past its end looks straight up instead."""
-            position = root + node + (nodes - 1 - node).clamp(max=0) // self.row * self.row
+            row = batch.model.row
+            position = root + node + (nodes - 1 - node).clamp(max=0) // row * row
             return torch.where(position < 0, root + nodes - 1, position) % ring
 
         old = scored.verdict.length[:, None] + order  # the next chain's nodes, in this one
-        before.copy_(_at(memory["past_states"], remembered(old - 1)))
+        before.copy_(states_at(memory["past_states"], remembered(old - 1)))
         known, nearest = (old < nodes)[:, None, :, None], old.clamp(max=nodes - 1)
-        memory["error"][:, :, :nodes] = torch.where(known, _at(error, nearest), 0)
+        memory["error"][:, :, :nodes] = torch.where(known, states_at(error, nearest), 0)
         memory["scored"][:, :nodes] = tokens.gather(1, nearest)
         self.slide(batch, scored, memory["past_tokens"].gather(1, remembered(old + 1)))

@@ -13,6 +13,16 @@ from ..models.base import Context, ImageModel, Prefix
 from ..models.eagle import Eagle, read_sequence
 
 
+def spread(index: Tensor, like: Tensor) -> Tensor:
+    """[B,M] as an index along dimension 2 of `like` [B,rows,K,width]."""
+    return index[:, None, :, None].expand(-1, like.shape[1], -1, like.shape[3])
+
+
+def states_at(states: Tensor, index: Tensor) -> Tensor:
+    """`states` [B,rows,K,width] at `index` [B,M]."""
+    return states.gather(2, spread(index, states))
+
+
 class Network:
     """The network and its cache. It reads a token one slot before the model does."""
 
@@ -89,7 +99,5 @@ class EagleTree(Drafter):
         verdict, path = scored.verdict, scored.verdict.nodes[:, : self.longest]
         inputs = self.network.inputs(verdict.tokens, self.chain.depth, scored.states, path)
         guesses = self.network.run(batch, self.chain, batch.root.flatten(), inputs)
-        state, end = batch.memory["state"], (verdict.length - 1).clamp(min=0)
-        state.copy_(
-            batch.guidance.by_place(guesses).gather(2, end.view(-1, 1, 1, 1).expand_as(state))
-        )
+        end = (verdict.length[:, None] - 1).clamp(min=0)
+        batch.memory["state"].copy_(states_at(batch.guidance.by_place(guesses), end))

@@ -11,7 +11,7 @@ from ..engine.batch import Batch
 from ..engine.drafter import Draft, Drafter, Scored
 from ..models.base import ImageModel, Prefix
 from ..models.eagle import Eagle
-from .eagle import Network
+from .eagle import Network, spread, states_at
 
 
 class _Tree(lk.Tree):
@@ -27,20 +27,14 @@ def _memory(batch: Batch) -> Memory:
     return Memory(*(batch.memory[name] for name in Memory._fields))
 
 
-def _spread(index: Tensor, like: Tensor) -> Tensor:
-    """[B,N] as an index along dimension 2 of `like` [B,rows,K,width]."""
-    return index[:, None, :, None].expand(-1, like.shape[1], -1, like.shape[3])
-
-
 class Recall(Drafter):
     """Needs no network. Its memory is a `Memory`, which serves every smaller tree too."""
 
     shares_noise = capturable = True
     keeps = CHOICES
 
-    def __init__(self, model: ImageModel, nodes: int) -> None:
+    def __init__(self, nodes: int) -> None:
         self.nodes = nodes
-        self.row = model.length // model.grid  # with the token that some models force at its end
         # The spine's far end is seldom accepted, but it has those positions scored ahead of time.
         self.spine = min(nodes * 3 // 4, 12 + nodes * 5 // 16)
 
@@ -49,8 +43,8 @@ class Recall(Drafter):
 
     def grow(self, batch: Batch) -> Grown:
         return grow_tree(
-            _memory(batch), batch.tokens, batch.count, length=batch.model.length, row=self.row,
-            nodes=self.nodes, spine=self.spine, forced=batch.model.forced,
+            _memory(batch), batch.tokens, batch.count, length=batch.model.length,
+            row=batch.model.row, nodes=self.nodes, spine=self.spine, forced=batch.model.forced,
         )  # fmt: skip
 
     def propose(self, batch: Batch, uniforms: Tensor) -> Draft:
@@ -79,7 +73,7 @@ class NetworkRecall(Recall):
     """
 
     def __init__(self, model: ImageModel, eagle: Eagle, nodes: int) -> None:
-        super().__init__(model, nodes)
+        super().__init__(nodes)
         self.network, self.order = Network(model, eagle), torch.arange(nodes, device=model.device)
         self.calls = 1 if nodes <= 8 else 2 if nodes <= 16 else 3  # small trees do not repay more
 
@@ -111,7 +105,7 @@ class NetworkRecall(Recall):
         for _ in range(self.calls):
             grown = self.grow(batch)
             guesses = self._guess(batch, root, grown, states, grown.source)
-            error = errors.gather(2, _spread(grown.nearest, errors))
+            error = states_at(errors, grown.nearest)
             guesses.addcmul_(error, grown.trust[:, None, :, None])
             states[:, :, memory.ring : memory.ring + self.nodes] = guesses
 
@@ -130,11 +124,11 @@ class NetworkRecall(Recall):
         # That pass had true inputs, so its accepted nodes stay in the network's cache.
         cache.keep_path(batch.memory["network_cache"], path, batch.guidance.by_place(root)[:, 0])
 
-        at = _spread(entries, true)
+        at = spread(entries, true)
         states.scatter_(2, at, true)
         batch.memory["errors"].scatter_(2, at, true - guesses)
-        states[:, :, -1:] = lineage.gather(2, _spread(path.amax(1, keepdim=True) + 1, true))
+        states[:, :, -1:] = states_at(lineage, path.amax(1, keepdim=True) + 1)
 
 
 def make_recall(model: ImageModel, eagle: Eagle | None, nodes: int) -> Drafter:
-    return Recall(model, nodes) if eagle is None else NetworkRecall(model, eagle, nodes)
+    return Recall(nodes) if eagle is None else NetworkRecall(model, eagle, nodes)

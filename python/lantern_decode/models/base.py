@@ -68,6 +68,7 @@ class ImageModel(nn.Module, ABC):
     vocabulary: int
     codes: int  # how many of the vocabulary are the codebook's
     grid: int  # codes along a side of the image
+    row_end: int = 0  # tokens that the model forces after each row of codes
     length: int  # tokens an image
     cfg_scale: float  # the authors' sampling settings
     top_k: int
@@ -160,6 +161,11 @@ class ImageModel(nn.Module, ABC):
 
     def from_grid(self, codes: Tensor) -> Tensor:
         return codes.reshape(-1, self.length)
+
+    @property
+    def row(self) -> int:
+        """Tokens a row of the image, the forced ones included."""
+        return self.grid + self.row_end
 
     @property
     def device(self) -> torch.device:

@@ -34,7 +34,7 @@ class SharedVocabulary(Backbone):
         ids = [*(image_ids[code] for code in range(self.codes)), *row_end, *end]
         extra = list(range(self.codes, len(ids)))
         forced = ([-1] * grid + extra[: len(row_end)]) * grid + extra[len(row_end) :]
-        self.vocabulary, self.length, self.row = len(ids), len(forced), grid + len(row_end)
+        self.vocabulary, self.length, self.row_end = len(ids), len(forced), len(row_end)
         self.register_buffer("ids", torch.tensor(ids))
         self.register_buffer("columns", model.lm_head.weight[ids])
         if extra:

@@ -1,5 +1,7 @@
 """The verification step of transformers' assisted generation."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
@@ -32,9 +34,9 @@ def _verify_sampled(logits: Tensor, tokens: Tensor, draft_logits: Tensor, rule: 
         target = settings.target(logits, None, 1.0, 1.0, 0, 1.0, None)
         uniforms = torch.rand(1, nodes, dtype=torch.float32, device=device)
         drafts = Drafts(tokens, None, draft_logits, uniforms, nodes, nodes)
-        return Verdict(
-            1, nodes, *cpu_verify(target, drafts, rule._pooling(1, device), from_logits=True)
-        )
+        pooling = rule._pooling(1, device)
+        with contextlib.suppress(NotImplementedError):  # a tensor that only PyTorch can read
+            return Verdict(1, nodes, *cpu_verify(target, drafts, pooling, from_logits=True))
     draft_probs = logits.new_empty(logits.shape, dtype=torch.float32)
     torch.softmax(draft_logits, 2, out=draft_probs[:, :-1])
     return verify(logits, tokens, rule=rule, draft_probs=draft_probs)

@@ -51,6 +51,12 @@ def test_a_rule_relaxes_a_direct_greedy_call():
     assert speculative_sampling(*inputs, do_sample=False, rule=rule)[0].tolist() == [[3, 1]]
 
 
+def test_logits_that_are_negated_lazily():
+    rows = torch.complex(torch.zeros(1, 3, 6), -ROWS[:, :3]).conj().imag
+    new, matches = speculative_sampling(torch.tensor([[0, 1]]), rows[:, :2], 2, rows)
+    assert (new.tolist(), matches) == ([[0, 1, 2]], 2)
+
+
 def test_refusals():
     call = functools.partial(speculative_sampling, torch.tensor([[0, 1]]), new_logits=ROWS[:, :3])
     with pytest.raises(ValueError, match="assistant_ensemble_weight"):

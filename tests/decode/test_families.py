@@ -274,6 +274,12 @@ def test_train_then_generate(family, lantern, tmp_path):
         assert image.width == family.ours.side()
 
 
+@pytest.mark.parametrize("option", [{"heads": 64}, {"text_encoder": "t5"}])
+def test_an_option_for_llamagen_is_said_to_have_no_effect(option, family):
+    with pytest.warns(UserWarning, match=f"{next(iter(option))} has no effect"):
+        ld.load_model(family.folder, **family.options, **option)
+
+
 def test_damaged_folders(family, tmp_path):
     folder = shutil.copytree(family.folder, tmp_path / family.name)
     weights = load_file(folder / "model.safetensors")

@@ -1,5 +1,6 @@
 """One way to load any supported model."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -130,6 +131,10 @@ def load_model(
         _check_family(name, family, config)
         folder = path if path.is_dir() else path.parent
         model = FAMILIES[family].load(folder, names, grid, tokenizer, device, dtype)
+    if heads not in (None, model.shape.heads):
+        warnings.warn(f"heads has no effect: {name} records {model.shape.heads}", stacklevel=2)
+    if text_encoder is not None and (family is not None or model.labels):
+        warnings.warn("text_encoder has no effect: it is for LlamaGen's captions", stacklevel=2)
     if vq is not None:
         if not model.needs_vq:
             raise ValueError(f"{name} has its own tokenizer, so it takes no vq")

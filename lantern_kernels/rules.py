@@ -1,5 +1,7 @@
 """How much of its neighbors' probability a draft may pool. docs/verify.md defines each rule."""
 
+import copy
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,6 +23,10 @@ class Rule:
     def _pooling(self, batch: int, device: torch.device) -> Pooling:
         """This rule, checked against a call's batch and on its device."""
         return _NO_POOLING
+
+    def _shared_by(self, batch: int) -> "Rule":
+        """This rule for `batch` requests, where its budget is a number or a [1] tensor."""
+        return self
 
 
 class Exact(Rule):
@@ -72,6 +78,13 @@ class _Relaxed(Rule):
         if isinstance(self._value, Tensor):
             checks.tensor(self._name, self._value, (self._value.dtype,), (batch,), device)
         return Pooling(self._kind, table, self._value, self._offset)
+
+    def _shared_by(self, batch: int) -> Rule:
+        if not isinstance(self._value, Tensor):
+            return self
+        shared = copy.copy(self)
+        shared._value = self._value.expand(batch)  # a view, so it follows changes in place
+        return shared
 
     def __repr__(self) -> str:
         shape, value = list(self._table.shape), f"{self._name}={self._value}"

@@ -51,8 +51,6 @@ def _check_rule(rule: object, model: ImageModel) -> None:
             raise TypeError(f"rule must be a rule such as Exact(), or a function, not {rule!r}")
         return
     pooling = rule._pooling(1, model.device)
-    if isinstance(pooling.budget, torch.Tensor) and pooling.neighbors is not None:
-        raise ValueError("a decoder's rule takes one number as its budget, not a tensor")
     table = pooling.neighbors
     if table is not None and (len(table) not in (model.codes, model.vocabulary) or pooling.offset):
         raise ValueError(
@@ -123,7 +121,10 @@ class Decoder:
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         """The engine runs alike whatever modes the caller is in. Never held across a yield."""
-        autocast = torch.autocast(self._model.device.type, enabled=False)
+        device = self._model.device.type
+        if device == "meta":
+            raise ValueError("the model is on the meta device, which holds no weights")
+        autocast = torch.autocast(device, enabled=False)
         with self._lock, torch.inference_mode(), autocast:
             yield
 

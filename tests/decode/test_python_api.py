@@ -97,7 +97,7 @@ TABLE = torch.zeros(12, 1, dtype=torch.int32)
         ("use corrected", {"draft": "recall", "rule": lk.BoundedTV(TABLE, 0.1)}),
         ("11 rows", {"rule": lk.BoundedTV(TABLE[1:], 0.1)}),
         ("offset 4", {"rule": lk.BoundedTV(TABLE, 0.1, offset=4)}),
-        ("one number", {"rule": lk.BoundedTV(TABLE, torch.zeros(1))}),
+        (r"shape \[1\]", {"rule": lk.BoundedTV(TABLE, torch.zeros(2))}),
         ("rule must", {"rule": "lantern"}),
         ("rule must", {"rule": lk.Exact}),
         ("top_p", {"top_p": 0}),
@@ -137,3 +137,20 @@ def test_a_bad_decoder_is_refused_at_once(message, options):
 def test_a_bad_request_is_refused_at_once(message, call):
     with pytest.raises((ValueError, TypeError), match=message):
         call(ld.Decoder(llamagen()))
+
+
+def test_a_budget_in_a_tensor_serves_the_whole_batch_and_may_change():
+    model, delta = llamagen(), torch.tensor([0.0])
+    table = lk.proximity_table(model.codebook(), 4)
+    decoder = ld.Decoder(model, draft="jacobi", rule=lk.BoundedTV(table, delta))
+    for value in (0.0, 0.5):
+        delta.fill_(value)
+        found = decoder.generate(PROMPTS)
+        fixed = ld.Decoder(model, draft="jacobi", rule=lk.BoundedTV(table, value))
+        assert found == fixed.generate(PROMPTS)
+        assert any(result.relaxed for result in found) == (value > 0)
+
+
+def test_a_model_without_weights_is_refused():
+    with pytest.raises(ValueError, match="meta device"):
+        ld.Decoder(llamagen().to("meta")).generate([0])

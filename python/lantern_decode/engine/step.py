@@ -60,7 +60,7 @@ def _verify(
     if isinstance(method.rule, lk.Rule):
         return lk.verify(
             **target, tokens=tokens, parents=tree,
-            rule=method.rule, draft_probs=probs, uniforms=uniforms,
+            rule=method.rule._shared_by(batch.size), draft_probs=probs, uniforms=uniforms,
         )  # fmt: skip
     return own_rule.verify(method.rule, target, draft, uniforms)
 

@@ -90,7 +90,7 @@ def packed_products(model):
 
 
 @torch.no_grad()
-def ratio(work, baseline):
+def ratio(work, baseline, turns=7):
     """The median over turns that run both, since a shared CPU's speed drifts."""
 
     def seconds(call):
@@ -98,7 +98,7 @@ def ratio(work, baseline):
         call()
         return time.perf_counter() - began
 
-    return statistics.median(seconds(work) / seconds(baseline) for _ in range(7))
+    return statistics.median(seconds(work) / seconds(baseline) for _ in range(turns))
 
 
 BESIDE_THE_PRODUCTS = [
@@ -168,11 +168,10 @@ def test_janus(draft, timed, device, tmp_path):
 @pytest.mark.parametrize("batch", [1, 4])
 @pytest.mark.parametrize("name", stepping.DRAFTS)
 def test_a_trained_model(name, batch, timed, device):
-    draft, has_network, _ = stepping.DRAFTS[name]
+    draft, has_network, nodes = stepping.DRAFTS[name]
     model = ld.load_model(demo.MODEL, device=device)
     network = ld.load_drafter(demo.DRAFTER, model) if has_network else None
-    decoder = ld.Decoder(model, network, draft=draft, cfg_scale=demo.CFG_SCALE)
-
+    decoder = ld.Decoder(model, network, draft=draft, nodes=nodes, cfg_scale=demo.CFG_SCALE)
     labels = [0, 3, 7, 8]
 
     def generate():
@@ -180,4 +179,24 @@ def test_a_trained_model(name, batch, timed, device):
 
     notes = {"tokens a step": round(4 * model.length / sum(r.steps for r in generate()), 2)}
     table = "the demo model, end to end: time for an image, exact rule"
-    timed([generate], table, name, f"batch of {batch}", per=4, **notes)
+    row = f"{name} (nodes: {max(decoder._methods).nodes})"
+    timed([generate], table, row, f"batch of {batch}", per=4, **notes)
+
+
+@pytest.mark.parametrize("batch", [1, 8, 64])
+@pytest.mark.parametrize("row", ["no drafter", "with a drafter"])
+def test_the_defaults_beside_plain_decoding(row, batch, timed, device):
+    """Each turn has new decoders, so it pays for calibration, and on a GPU for its graphs."""
+    model = ld.load_model(demo.MODEL, device=device)
+    network = ld.load_drafter(demo.DRAFTER, model) if row == "with a drafter" else None
+    labels = [number % 10 for number in range(max(batch, 16))]
+
+    def generate(*args, **options):
+        decoder = ld.Decoder(model, *args, cfg_scale=demo.CFG_SCALE, **options)
+        decoder.generate(labels, batch_size=batch)
+
+    defaults = functools.partial(generate, network)
+    gain = 1 / ratio(defaults, functools.partial(generate, draft="none"), turns=15)
+    table = "the demo model under the defaults: time for an image, calibration included"
+    notes = {"times plain decoding's speed": f"{gain:.2f}"}
+    timed([defaults], table, row, f"batch of {batch}", per=len(labels), **notes)

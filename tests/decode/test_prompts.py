@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -100,6 +101,9 @@ def test_labels(name, text, tmp_path):
         ("p.txt", "a café\n\na dog".encode() + b"\x92s bone", "line 3 .* 0x92"),
         ("p.txt", "é\n".encode() + "a dog’s “bone”".encode("cp1252"), "line 2 .* 0x92"),
         ("p.txt", "海边的灯塔\n".encode() + b"caf\xe9", "line 2 .* 0xe9"),
+        ("p.txt", "a cœur\n".encode() + b"a dog\x92s", "line 2 .* 0x92"),
+        ("p.txt", "海\n".encode() + b"a dog\x92s", "line 2 .* 0x92"),
+        ("p.txt", b'["a fox",\n"a barn', "line 2 is not JSON"),
         ("p.yaml", b"prompts:\n  - a fox", "markup"),
         ("p.txt", b"{\\rtf1\\ansi a fox}", "markup"),
         ("p.txt", b"<!DOCTYPE html><p>404", "markup"),
@@ -121,12 +125,16 @@ def test_bad_files(name, data, message, tmp_path):
         ("海辺の灯台と赤いキツネ", "shift_jis"),
         ("a dog’s bone", "cp1252"),
         ("a café à Paris", "cp1252"),
+        ("ein Plakat „Spaß“ für Kinder", "cp1252"),
+        ("a sign saying “CAFÉ”", "cp1252"),
+        ("«\xa0café\xa0»", "cp1252"),
+        ("a fox ———— at a café", "cp1252"),
     ],
 )
 def test_a_guessed_encoding_is_shown(text, encoding, tmp_path):
     lines = ["a fox"] * 50_000 + [text]  # past what a detector would sample
     (tmp_path / "p.txt").write_text("\n".join(lines), encoding)
-    with pytest.warns(UserWarning, match=f"line 50001 reads '{text}'.*--encoding"):
+    with pytest.warns(UserWarning, match=f"line 50001 reads {re.escape(repr(text))}.*--encoding"):
         assert read_prompts(tmp_path / "p.txt") == lines
 
 
@@ -182,6 +190,19 @@ def test_a_prompt_is_not_taken_for_a_header(name, header, tmp_path):
     lines = ["a poster, text, red", "a fox, snow, night", "[photo] a barn", "text"]
     (tmp_path / name).write_text(header + "\n".join(lines))
     assert read_prompts(tmp_path / name) == lines
+
+
+@pytest.mark.parametrize(
+    "text", ["a fox\nlogo,text\nbarn,red", '["Neon" sign]', '{"Open"} sign', '["Neon"] sign\na fox']
+)
+def test_prompts_that_only_resemble_a_table_or_json(text, tmp_path):
+    (tmp_path / "p.txt").write_text(text)
+    assert read_prompts(tmp_path / "p.txt") == text.split("\n")
+
+
+def test_one_json_line_is_one_entry(tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a fox", "annotations": [1, 2]}')
+    assert read_prompts(tmp_path / "p.jsonl") == ["a fox"]
 
 
 @pytest.mark.parametrize(

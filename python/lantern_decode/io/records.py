@@ -16,7 +16,8 @@ _MARKUP = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm", ".rtf", ".ipynb", 
 _MARKUP_START = re.compile(
     r"\s*(\{\\rtf|<\?xml|<!doctype|<html|%PDF|version https://git-lfs)", re.I
 )
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
+_STRING = r'"(\\.|[^"\\])*"'
+_JSON_START = re.compile(rf"\s*(\[\s*)?\{{\s*{_STRING}\s*:|\s*\[\s*{_STRING}\s*(,|\]\s*\Z)")
 _LITERAL_START = re.compile(r"\s*(\[\s*)?[\[{]\s*'")  # as Python prints a list or a dict
 _MARKED_LINE = re.compile(r'\s*([-*•]|\d+[.)])\s|#+ |".*(,|"").*"$')  # the last as Excel quotes
 _SPACE = re.compile(r"\s*")
@@ -39,6 +40,8 @@ def _unwrap(value: Any, path: Path, wanted: Collection[str]) -> list[Any]:
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
     fields = {key.lower(): field for key, field in value.items()}
+    if path.suffix.lower() != ".json" and any(isinstance(fields.get(x), str) for x in wanted):
+        return [value]  # JSON lines with one line
     for name in ("annotations", *wanted):  # COCO, {"prompts": [...]}, or a single entry
         if name in fields:
             if rows := _transposed(fields, name):

@@ -59,6 +59,8 @@ def find_header(lines: list[str], wanted: Collection[str], *, expected: bool) ->
         return first
     # A name alone on its line may be a title, such as "Prompts", above the real header.
     sure = [h for h in found if _filled(h.names) > 1 and _beyond_doubt(h, lines)]
+    if not expected:  # below other lines of a text file, "logo,text" is more likely a prompt
+        sure = [h for h in sure if h.line == used[0] or h.separator == "\t" or "prompt" in h.names]
     if sure:
         return sure[0]
     if alone and [h.line for h in found[:2] if _filled(h.names) == 1] == used[:2]:

@@ -15,6 +15,10 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _WESTERN = "cp1252"  # what Excel and Notepad once saved
+_PUNCTUATION = "…‘’“”•–—«»\xa0".encode(_WESTERN)
+# An accented letter before punctuation, as in “CAFÉ”, is also UTF-8 for some rare character. Â, Ã
+# and Å are left out, since they begin common ones.
+_BY_CHANCE = re.compile(rb"[\xc4\xc6-\xef][%s]+" % _PUNCTUATION)
 
 
 def _guess(data: bytes) -> str:
@@ -23,12 +27,16 @@ def _guess(data: bytes) -> str:
         even, odd = data[::2].count(0), data[1::2].count(0)  # a detector errs on the byte order
         return "utf-8" if 3 * (even + odd) <= len(data) else f"utf-16-{'b' if even > odd else 'l'}e"
     # Other scripts come in runs. A few lone accents tell a detector nothing, and it errs on them.
-    guess = _WESTERN
-    if re.search(rb"[\x80-\xff]{4}", data) or "\ufffd" in data.decode(_WESTERN, "replace"):
+    guess, runs = _WESTERN, re.findall(rb"[\x80-\xff]{4,}", data)
+    if any(len(run.strip(_PUNCTUATION)) > 2 for run in runs) or "\ufffd" in data.decode(
+        _WESTERN, "replace"
+    ):
         telling = b"\n".join(line for line in data.splitlines() if not line.isascii())
         guess = codecs.lookup(chardet.detect(telling)["encoding"] or "utf-8").name
-    # Western text all but never forms UTF-8 sequences by chance, and other text forms few.
-    loose = data.decode("utf-8", "replace")
+    # Otherwise Western text all but never forms UTF-8 sequences, and other text forms few.
+    loose = (_BY_CHANCE.sub(b"\xff", data) if guess == _WESTERN else data).decode(
+        "utf-8", "replace"
+    )
     broken = loose.count("\ufffd")
     whole = len(re.findall(r"[^\x00-\x7f\ufffd]", loose))
     return "utf-8" if whole >= broken or (whole and guess == _WESTERN) else guess

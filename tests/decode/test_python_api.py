@@ -80,7 +80,8 @@ def test_a_result_holds_no_model(decoder):
     assert len(saved) < 2000 and pickle.loads(saved) == result
     assert pickle.loads(saved).image.tobytes() == result.image.tobytes()
     assert json.loads(json.dumps(dataclasses.asdict(result)))["tokens"] == result.tokens
-    assert dataclasses.replace(result, tokens=[0] * 16).image.tobytes() != result.image.tobytes()
+    other = dataclasses.replace(copy.copy(result), tokens=[0] * 16)
+    assert other.image.tobytes() != result.image.tobytes()
 
 
 TABLE = torch.zeros(12, 1, dtype=torch.int32)
@@ -154,3 +155,11 @@ def test_a_budget_in_a_tensor_serves_the_whole_batch_and_may_change():
 def test_a_model_without_weights_is_refused():
     with pytest.raises(ValueError, match="meta device"):
         ld.Decoder(llamagen().to("meta")).generate([0])
+
+
+def test_settings_in_tensors_and_a_drafter_that_is_not_used():
+    model, settings = llamagen(), {"temperature": 0.5, "top_k": 3}
+    unused = drafter_for(model).half()
+    held = {name: torch.tensor([value]) for name, value in settings.items()}
+    (result,) = ld.Decoder(model, unused, draft="jacobi", **held).generate([0])
+    assert [result] == ld.Decoder(model, draft="jacobi", **settings).generate([0])

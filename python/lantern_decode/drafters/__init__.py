@@ -123,7 +123,7 @@ def choose(
     shapes: Shapes,
 ) -> tuple[str, dict[Size, Drafter]]:
     """The draft's name, and a drafter of each size that a step may use."""
-    if network is not None:
+    if network is not None and not (draft in ("none", "jacobi") and isinstance(network, Eagle)):
         _check_network(network, model)
     if isinstance(draft, Drafter):
         checks.integer("a drafter's nodes", getattr(draft, "nodes", None), 1, checks.MAX_NODES)

@@ -17,14 +17,9 @@ SAMPLING = ("cfg_scale", "temperature", "top_k", "top_p")
 _ROW = torch.zeros(1, 1, 1, device="cpu")
 
 
-def _plain(value: Any) -> Any:
-    """Labels, seeds and settings may come from torch or NumPy."""
-    return value.item() if getattr(value, "ndim", None) == 0 else value
-
-
 def whole(value: Any) -> Any:
     """3.0 as 3, from Python, torch or NumPy. Anything else is left for its own check."""
-    value = _plain(value)
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -37,7 +32,11 @@ def check_seed(seed: Any) -> int:
 
 def check_sampling(given: dict[str, Any]) -> dict[str, Any]:
     """The settings of SAMPLING that are not None, as the numbers that the kernels take."""
-    found = {name: _plain(value) for name, value in given.items() if value is not None}
+    found = {
+        name: value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+        for name, value in given.items()
+        if value is not None
+    }
     for name, value in found.items():
         if not isinstance(value, (int, float)):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")

@@ -1,7 +1,7 @@
 """What was drawn."""
 
 import functools
-from dataclasses import InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -56,8 +56,11 @@ class Result:
         with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
             return to_image(model.decode(torch.tensor([self.tokens], device=model.device))[0])
 
+    def __copy__(self) -> "Result":
+        return replace(self)
+
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle or a copy holds the picture in place of the model."""
+        """A pickle or a deep copy holds the picture in place of the model."""
         model, state = self.__dict__["_model"], self.__dict__ | {"_model": None}
         if model is not None and self.error is None and not (model.needs_vq and model.vq is None):
             state["image"] = self.image

@@ -73,7 +73,7 @@ def test_a_sweep_keeps_its_rows_and_draws_the_missing_one_as_before(lantern):
     lantern(*SWEEP, "--drafter", "drafter", "--draft", "static", "--window", 4)
     ours, theirs = table("sweep"), table(OLD / "sweep")
     for new, old in zip(ours[:2], theirs, strict=False):
-        assert {key: new[key] for key in old} == old
+        assert list(new.items())[: len(old)] == list(old.items())
     assert ours[1]["window"] == "4" and len(ours) == 3
     for key in ("tokens_a_step", "distance"):
         assert float(ours[2][key]) == pytest.approx(float(theirs[2][key]), rel=1e-3)
@@ -92,6 +92,16 @@ def test_training_ends_as_it_would_have(lantern):
     last = json.loads(Path("training/history.jsonl").read_text().splitlines()[1])
     assert last == pytest.approx({"epoch": 2, "loss": 0.5533334, "top3": 0.4}, rel=1e-4)
     assert "0.400" in lantern(*TRAIN)
+
+
+def test_training_on_images_keeps_the_labels_that_it_began_with(lantern):
+    for shade, name in enumerate(["1", "2", "unsorted"]):
+        Path("images", name).mkdir(parents=True)
+        Image.new("L", (8, 8), 100 * shade).save(f"images/{name}/a.png")
+    command = ["train-drafter", *MODEL, "--images", "images", "--epochs", 1, "--out"]
+    assert "not all numbers" in lantern(*command, "fresh", fails=True)
+    assert "what the images hold" in lantern(*command, "from-images")
+    assert "warning" not in lantern(*command, "from-images")
 
 
 def test_a_flag_that_it_never_knew_is_a_difference(lantern, monkeypatch):

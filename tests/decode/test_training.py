@@ -133,6 +133,7 @@ def test_two_processes(command, torchrun, tmp_path):
         ("0_cat 1_dog", [0, 1]),
         ("bus car train", [0, 1, 2]),
         ("val/bus val/car val/train", [0, 1, 2]),
+        ("0/2023 1/2024", [0, 1]),
         ("train unsorted", "has no label"),
         ("3 7 unsorted", "not all numbers"),
         ("3_cat 7_dog", "3_cat would be class 0"),
@@ -151,6 +152,20 @@ def test_folders_give_the_right_labels_or_none(folders, expected, tmp_path, caps
     else:
         assert [label for _, label in label_images(tmp_path, model)] == expected
         assert f" is {expected[-1]}\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        ("bus train", [0, 1]),
+        ("class_1 class_2", [0, 1]),
+        ("bag/indoor bag/outdoor coat/indoor hat/outdoor", [0, 0, 1, 2]),
+    ],
+)
+def test_a_folder_for_each_of_the_models_classes_settles_a_doubt(folders, expected, tmp_path):
+    write_images(tmp_path, [f"{folder}/a.png" for folder in folders.split()])
+    found = label_images(tmp_path, llamagen(labels=max(expected) + 1))
+    assert [label for _, label in found] == expected
 
 
 def test_other_images_under_the_same_names_are_refused(command, lantern, failing, tmp_path):

@@ -45,8 +45,8 @@ class _Data(NamedTuple):
     listed: list[Any]  # what a folder of format 1 knew them by
 
 
-def _from_images(args: Namespace, model: ImageModel) -> _Data:
-    examples = label_images(args.images, model, args.encoding)
+def _from_images(args: Namespace, model: ImageModel, old: bool) -> _Data:
+    examples = label_images(args.images, model, args.encoding, format1=old)
     paths, labels = zip(*examples, strict=True)
     contents = runs.digest([fingerprints.of_files(paths), labels])
     names = [(path.relative_to(args.images).as_posix(), label) for path, label in examples]
@@ -54,16 +54,15 @@ def _from_images(args: Namespace, model: ImageModel) -> _Data:
     return _Data(source, len(examples), {"images": contents}, names)
 
 
-def _from_samples(args: Namespace, model: ImageModel, listed: list[int | str]) -> _Data:
-    first = format1.chose_from_the_first(runs.recorded(args.out, _OUTPUTS))
-    chosen = (prompts.cycle if first else prompts.spread)(listed, args.samples)
+def _from_samples(args: Namespace, model: ImageModel, listed: list[int | str], old: bool) -> _Data:
+    chosen = (prompts.cycle if old else prompts.spread)(listed, args.samples)
     sampling = options.sampling(args, model)
     check.before_generating(model, pools=False)
     # Speculation trades arithmetic for steps, and a large batch has no arithmetic to spare.
     decoder = Decoder(model, draft="none", **sampling)
     source = token_set.from_samples(decoder, chosen, args.seed, 4 * args.batch_size)
     settings = {"samples": args.samples, "prompts": runs.digest(chosen)}
-    settings |= {"choice": "first" if first else None} | identity.of_sampling(sampling, model)
+    settings |= identity.of_sampling(sampling, model)
     return _Data(source, args.samples, settings, listed)
 
 
@@ -97,20 +96,23 @@ def run(args: Namespace) -> None:
     recipe = Recipe(args.epochs, args.batch_size, args.lr, args.warmup, args.noise, args.seed)
     model, entries = options.load(args, pixels=bool(args.images))
     listed = [entry.prompt for entry in entries]
-    data = _from_images(args, model) if args.images else _from_samples(args, model, listed)
+    old = format1.chose_from_the_first(runs.recorded(args.out, _OUTPUTS))
+    data = (
+        _from_images(args, model, old) if args.images else _from_samples(args, model, listed, old)
+    )
     count, listed = data.images, data.listed
 
     training = dataclasses.asdict(recipe) | {"processes": size}
     settings = {"command": "train-drafter"} | identity.of_model(
         args, model, pixels=bool(args.images)
     )
-    settings |= data.settings | training
+    settings |= data.settings | {"choice": "first" if old else None} | training
     # Tokens are costly, so they outlive a recipe that fails before it has saved anything.
     trained = any(runs.written(args.out, _TRAINED))
     unused = [] if trained else [key for key in training if args.images or key != "seed"]
 
-    def upgrade(old: runs.Settings) -> runs.Settings:
-        return format1.train_drafter(old, settings, model, args.out, listed)
+    def upgrade(recorded: runs.Settings) -> runs.Settings:
+        return format1.train_drafter(recorded, settings, model, args.out, listed)
 
     with runs.claim(args.out, settings, _OUTPUTS, upgrade, unused):
         skipped = token_set.write(args.out / "tokens", count, data.source)

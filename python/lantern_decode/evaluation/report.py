@@ -19,6 +19,11 @@ _FIGURES = {
     "tokens_a_step": "Tokens a step", "speed_up": "Speed-up", "pooled_share": "Pooled share",
     "distance": "FD", "precision": "Precision", "recall": "Recall", "clip_score": "CLIP score",
 }  # fmt: skip
+# The first release's CSV had these, and scripts may read them by their places.
+_FIRST_COLUMNS = (
+    "draft", "rule", "k", "budget", "tokens_a_step", "seconds", "pooled_share", "distance",
+    "clip_score", "speed_up",
+)  # fmt: skip
 
 
 def setting(row: Row, name: str) -> str:
@@ -84,20 +89,19 @@ def table(rows: list[Row], distance: str) -> str:
 
 
 def write_csv(path: Path, rows: list[Row]) -> None:
-    text, figures = io.StringIO(), _figure_names(rows)
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(
-        [
-            *_SETTINGS,
-            "nodes_chosen",
-            "drafter_used",
-            *(name + end for name in figures for end in ("", "_error")),
-        ]
-    )
+    figures = [name + end for name in _figure_names(rows) for end in ("", "_error")]
+    columns = dict.fromkeys([*_FIRST_COLUMNS, *_SETTINGS, "nodes_chosen", "drafter_used", *figures])
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(columns), lineterminator="\n")
+    writer.writeheader()
     for row in rows:
-        method = row.method | {"tree": row.method.get("tree") and json.dumps(row.method["tree"])}
-        numbers = [x for name in figures for x in row.figures.get(name, (None, None))]
-        writer.writerow([*map(method.get, _SETTINGS), row.nodes_chosen, row.drafter_used, *numbers])
+        cells = {name: row.method.get(name) for name in _SETTINGS}
+        cells["tree"] = cells["tree"] and json.dumps(cells["tree"])
+        for name, (value, error) in row.figures.items():
+            cells |= {name: value, f"{name}_error": error}
+        writer.writerow(
+            cells | {"nodes_chosen": row.nodes_chosen, "drafter_used": row.drafter_used}
+        )
     files.write_text(path, text.getvalue())
 
 

@@ -36,20 +36,25 @@ def _listed(
     return found
 
 
-def _class_level(folder: Path, places: set[tuple[str, ...]], level: int = 0) -> int:
+def _class_level(folder: Path, places: set[tuple[str, ...]], labels: int, level: int = 0) -> int:
     """The depth of the folders that name classes: 1 in train/3, and 0 in dogs/outdoors."""
     names = {place[level] for place in places if len(place) > level}
     pairs = {place[level : level + 2] for place in places if len(place) > level + 1}
     below = [name for _, name in pairs]
-    numbered, numbered_below = (bool(x) and all(map(str.isdecimal, x)) for x in (names, below))
+    numbered = bool(names) and all(map(str.isdecimal, names))
+    numbered_below = bool(below) and all(map(str.isdecimal, below))
+    if numbered_below and numbered and min(map(int, below)) >= labels:
+        numbered_below = False  # they cannot be labels, as in 3/2024
     splits = set(filter(_SPLIT.fullmatch, names))
-    if len(splits) == 1 < len(names) - 1 and splits.isdisjoint(name for name, _ in pairs):
+    many = len(names) > 2 or len(names) == labels
+    if len(splits) == 1 and many and splits.isdisjoint(name for name, _ in pairs):
         splits.clear()  # a class among others, as in bus, car, train
     if splits or (len(names) == 1 and below and not numbered):
-        return _class_level(folder, places, level + 1)
+        return _class_level(folder, places, labels, level + 1)
     # ImageNet's small copies keep each class's files in one folder, such as n01443537/images.
     shared_below = 1 < len(set(below)) < len(below)
-    if numbered_below or (shared_below and not numbered):
+    one_for_each_class = len(names) == labels != len(set(below))
+    if numbered_below or (shared_below and not numbered and not one_for_each_class):
         example = Path(*min(pairs))
         raise ValueError(f"in {folder}, either part of {example} could be the class; {_REMEDY}")
     return level
@@ -59,10 +64,11 @@ def _number_classes(folder: Path, names: list[str], labels: int) -> dict[str, in
     """Numbered folders give their numbers. Named ones count in sorted order, as in ImageNet."""
     if all(map(str.isdecimal, names)):
         return {name: int(name) for name in names}
+    carried = [int(found[0]) for name in names if (found := re.search(r"\d+", name))]
+    # In 3_cat, 7_dog the numbers may be the labels. In class_1, class_2, ... they only count.
+    may_be_labels = len(carried) == len(names) and carried != list(range(1, labels + 1))
     for place, name in enumerate(names):
-        number = re.search(r"\d+", name)
-        all_carry_one = all(re.search(r"\d", other) for other in names)
-        if number and (name.isdecimal() or (all_carry_one and place != int(number[0]) < labels)):
+        if name.isdecimal() or (may_be_labels and place != carried[place] < labels):
             raise ValueError(
                 f"the folders in {folder} are not all numbers, and in sorted order {name} would "
                 f"be class {place} of {', '.join(names[:5])}; {_REMEDY}"
@@ -78,7 +84,7 @@ def _number_classes(folder: Path, names: list[str], labels: int) -> dict[str, in
 
 def _by_subfolder(folder: Path, paths: list[Path], labels: int) -> dict[Path, int | str]:
     places = {path: path.relative_to(folder).parent.parts for path in paths}
-    level = _class_level(folder, set(places.values()))
+    level = _class_level(folder, set(places.values()), labels)
     classes = {path: place[level] for path, place in places.items() if len(place) > level}
     numbers = _number_classes(folder, sorted(set(classes.values())), labels)
     if shown := [f"{name} is {label}" for name, label in numbers.items()]:
@@ -87,9 +93,18 @@ def _by_subfolder(folder: Path, paths: list[Path], labels: int) -> dict[Path, in
     return {path: numbers[name] for path, name in classes.items()}
 
 
+def _by_top_folder(folder: Path, paths: list[Path]) -> dict[Path, int | str]:
+    classes = {path: path.relative_to(folder).parts[0] for path in paths if path.parent != folder}
+    names = sorted(set(classes.values()))
+    numbered = all(map(str.isdecimal, names))
+    numbers = {name: int(name) if numbered else place for place, name in enumerate(names)}
+    return {path: numbers[name] for path, name in classes.items()}
+
+
 def label_images(
-    folder: Path, model: ImageModel, encoding: str | None = None
+    folder: Path, model: ImageModel, encoding: str | None = None, *, format1: bool = False
 ) -> list[tuple[Path, int | str]]:
+    """`format1` takes every top-level folder for a class, as the run folders of that format did."""
     paths, labelled = images.find(folder), bool(model.labels)
     tables = [folder / f"metadata.{kind}" for kind in ("jsonl", "csv", "tsv")]
     if table := next((table for table in tables if table.exists()), None):
@@ -101,8 +116,10 @@ def label_images(
             for path in paths
             if (beside := path.with_suffix(".txt")).exists()
         }
+        if labelled and format1:
+            found |= _by_top_folder(folder, paths)
         # Where each image states its label, the folders may be mere batches.
-        if labelled and not all(isinstance(found.get(path), int) for path in paths):
+        elif labelled and not all(isinstance(found.get(path), int) for path in paths):
             found |= _by_subfolder(folder, paths, model.labels)
     for path in paths:
         if path not in found:

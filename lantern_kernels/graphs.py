@@ -1,9 +1,11 @@
 """Runs a decoding step as one graph, in whichever way the device offers."""
 
+import contextlib
+import gc
 import importlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -72,11 +74,24 @@ def _copy(result: T) -> T:
     return result if result is None else _pytree.tree_map_only(Tensor, Tensor.clone, result)
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector might free an old graph, and CUDA would then end the recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class _CudaGraph(Generic[T]):
     def __init__(self, step: Callable[[], T], device: torch.device, share: object) -> None:
         if device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self.step, self.device = step, device
+        self.share = share  # torch refuses a pool whose graphs have all been freed
         self.generators: set[torch.Generator] | None = None  # known after the first call
         self.recorded: tuple[torch.cuda.CUDAGraph, T] | None = None
         # torch's default capture stream belongs to whichever device captured first, and the
@@ -95,6 +110,7 @@ class _CudaGraph(Generic[T]):
                 self.generators = generators.seen
                 return result
             if self.recorded is None:
+                torch.cuda.current_blas_handle()  # a new thread cannot make one while it records
                 graph = torch.cuda.CUDAGraph()
                 for generator in self.generators:
                     graph.register_generator_state(generator)
@@ -102,7 +118,7 @@ class _CudaGraph(Generic[T]):
                 mode = "thread_local"
                 recording = torch.cuda.graph(graph, *self.memory, capture_error_mode=mode)
                 # Without the first call's mode, a torch.compile inside would start anew.
-                with _RECORDING, recording, _Generators():
+                with _RECORDING, _no_collection(), recording, _Generators():
                     result = self.step()
                 self.recorded = graph, result
             self.recorded[0].replay()

@@ -1,8 +1,10 @@
 """torch.compile, opcheck, CUDA graphs, streams, and the capture helper."""
 
 import functools
+import gc
 import sys
 import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -142,11 +144,36 @@ def test_an_hpu_graph_refuses_a_generator(habana, monkeypatch):
         lk.capture(lambda: lk.verify(logits, tokens, generator=own), "hpu")()
 
 
-def test_a_cuda_graph_is_told_of_its_generator_and_shares_memory(monkeypatch):
+@pytest.fixture
+def cuda(monkeypatch):
+    """A stand-in for `torch.cuda`'s graphs."""
     cuda = mock.MagicMock()
     cuda.graph_pool_handle.side_effect = cuda.Stream.side_effect = lambda *_: object()
-    for name in ("device", "CUDAGraph", "graph", "graph_pool_handle", "Stream"):
+    for name in (
+        "device",
+        "CUDAGraph",
+        "graph",
+        "graph_pool_handle",
+        "Stream",
+        "current_blas_handle",
+    ):
         monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    return cuda
+
+
+def test_no_old_graph_is_collected_while_one_records(cuda):
+    step = lk.capture(gc.isenabled, "cuda:0")
+    assert [step(), step(), gc.isenabled()] == [True, False, True]
+
+
+def test_a_graph_keeps_the_one_whose_memory_it_shares(cuda):
+    first = lk.capture(list, "cuda:0")
+    second, kept = lk.capture(list, "cuda:0", share=first), weakref.ref(first)
+    del first
+    assert kept() is not None and second() == []
+
+
+def test_a_cuda_graph_is_told_of_its_generator_and_shares_memory(cuda):
     logits, tokens, own = torch.zeros(1, 1, 4), torch.zeros(1, 1).long(), torch.Generator()
     first = lk.capture(lambda: lk.verify(logits, tokens, generator=own), "cuda:0")
     steps = [first, lk.capture(list, "cuda:0", share=first), lk.capture(list, "cuda:0")]

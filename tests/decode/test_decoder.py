@@ -153,8 +153,9 @@ def test_a_gpus_kernels_draw_the_references_image(draft, backend, device, monkey
     rule = None if draft == "recall" else lk.BoundedTV(lk.proximity_table(model.codebook(), 5), 0.3)
     decoder = ld.Decoder(model, drafter_for(model), draft=draft, rule=rule, **small(draft))
 
-    def as_on_a_gpu(operation, *_):
-        return next((x for x in lk.backends.serving(operation) if x != "cpu"), "reference")
+    def as_on_a_gpu(operation, _, where):
+        fused = [x for x in lk.backends.serving(operation) if x != "cpu"]
+        return fused[0] if fused and where.type == device.type else "reference"
 
     found = []
     for choose in (lambda *_: "reference", as_on_a_gpu):

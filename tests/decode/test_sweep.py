@@ -191,6 +191,18 @@ def test_a_machine_that_slows_down_does_not_change_the_speed_up(monkeypatch):
     assert clock.now > 3 and drawn.figures()["speed_up"].value == pytest.approx(2, rel=0.01)
 
 
+def test_every_batch_size_is_met_before_the_clock_starts():
+    model, sizes = llamagen(), []
+    (result,) = ld.Decoder(model, draft="none").generate([0])
+
+    def stream(prompts, **_):
+        sizes.append(len(prompts))
+        return [result] * len(prompts)
+
+    timing.draw(model, types.SimpleNamespace(stream=stream), [0] * 11, 0, 4, None)
+    assert sorted(sizes[:2]) == [3, 4] and sum(sizes[2:]) == 11
+
+
 def test_acceptance_by_depth_and_over_the_image():
     drawn = timing.Drawn(llamagen(grid=2), 2)
     for index, accepted in enumerate([[1, 3], [1, 1, 2]]):

@@ -194,11 +194,12 @@ class Decoder:
         read = _Read([], more=True)
         with self._scheduler(batch_size) as scheduler:
             while read.more or scheduler.busy:
+                arrived: list[Job] = []
                 if read.more and scheduler.wants_jobs:
                     read = yield from self._read(jobs, batch_size, progress)
-                    with self._working():
-                        scheduler.add(read.jobs)
-                with self._working():
+                    arrived = read.jobs
+                with self._working():  # at one go, so that two streams never both calibrate
+                    scheduler.add(arrived)
                     scheduler.seat()
                     if not scheduler.busy or (read.more and scheduler.wants_jobs):
                         continue

@@ -195,13 +195,25 @@ def test_a_decoders_cache_goes_with_it():
 def test_auto_takes_the_fastest_size_in_a_few_steps(cost, nodes, clock, caplog):
     ran, decoder = clock(cost), ld.Decoder(llamagen(vocabulary=4, grid=12))
     with caplog.at_level(logging.INFO, "lantern_decode"):
-        choice = decoder.calibrate([0, 1])
+        choice = decoder.calibrate([0])
     assert choice.nodes == nodes and f"nodes: {nodes}," in caplog.text
     assert choice.gain == pytest.approx(choice.tokens_a_step / cost(nodes))
     assert len(ran) <= (12 if nodes == 1 else 28)
     ran.clear()
-    decoder.generate([0, 1])
+    decoder.generate([0])
     assert ran[0] == nodes
+
+
+def test_a_cpu_keeps_memory_only_for_sizes_that_it_may_use(clock):
+    ran, model = clock(lambda n: 1), llamagen(vocabulary=4, grid=8)
+    decoder, plain = ld.Decoder(model, drafter_for(model)), ld.Decoder(model, nodes=1)
+    for images, most in [(64, 1), (8, 8), (1, 64), (8, 8)]:
+        ran.clear()
+        found = decoder.generate([0] * images, batch_size=64)
+        assert found == plain.generate([0] * images, batch_size=64)
+        batch = decoder._runner.batch
+        assert max(ran) == batch.cache.shape[-2] - batch.slots == most
+        assert bool(batch.memory) == (most > 1)
 
 
 def test_auto_is_not_misled_by_a_machine_that_speeds_up(clock):

@@ -18,7 +18,7 @@ from .request import Request, kept_tokens
 from .result import Result
 from .runner import Runner, Size
 from .step import Method, prefill
-from .tuner import Tuner
+from .tuner import Tuner, usable_on_a_cpu
 
 _LOG = logging.getLogger("lantern_decode")
 _MOST_STEPS = 32  # between two looks at the batch, so that progress shows
@@ -84,12 +84,16 @@ class Scheduler:
         self.model, self.methods, self.places = model, methods, places
         self.runner, self.tuners = runner, tuners
         self.tuner: Tuner | None = None
-        self.largest = methods[max(methods)]
+        self.tunes = len(methods) > 1
         # Whether every size draws the same image. Coarser rounding lets the size show.
         self.any_size = self.largest.drafter.shares_noise and model.dtype == torch.float32
         self.ready: collections.deque[_Ready] = collections.deque()
         self.seated: list[Job] = []
         self.reported = 0  # of the seated images' tokens
+
+    @property
+    def largest(self) -> Method:
+        return self.methods[max(self.methods)]
 
     @property
     def wants_jobs(self) -> bool:
@@ -105,6 +109,8 @@ class Scheduler:
         guidance = (
             self.runner.batch.guidance if self.runner and not guided else Guidance(1 + guided)
         )
+        if jobs and self.tunes and self.tuner is None:
+            self._plan(len(jobs), guidance)
 
         def kept(job: Job) -> int:
             return len(kept_tokens(job.request))
@@ -113,6 +119,19 @@ class Scheduler:
             group = list(alike)
             batch, slots = prefill(self.model, guidance, [j.request for j in group], self.largest)
             self.ready += [_Ready(job, batch, place, slots) for place, job in enumerate(group)]
+
+    def _tuner_key(self, images: int, guidance: Guidance) -> object:
+        """Under shared noise each batch size gets its own choice. Otherwise a decoder keeps one."""
+        return ((images - 1).bit_length(), guidance) if self.largest.drafter.shares_noise else None
+
+    def _plan(self, images: int, guidance: Guidance) -> None:
+        """Takes an earlier stream's choice, and on a CPU drops the sizes that will not be used."""
+        self.tuner = self.tuners.get(self._tuner_key(images, guidance))
+        if self.model.device.type == "cpu":  # elsewhere a new runner would cost new graphs
+            sizes = usable_on_a_cpu(self.methods, images, self.tuner)
+            self.methods = {size: self.methods[size] for size in sizes}
+            if self.runner is not None and self.runner.methods.keys() != self.methods.keys():
+                self.runner = None
 
     def _fits(self, ready: _Ready) -> bool:
         """Whether the runner can take this job, and as many more as could follow it."""
@@ -148,27 +167,22 @@ class Scheduler:
             self.runner.batch.take(len(self.seated), ready.batch, ready.place)
             self.seated.append(ready.job)
             newcomers.append(ready)
-        if newcomers and len(self.methods) > 1 and self.tuner is None:
+        if newcomers and self.tunes and self.tuner is None:
             self._tune(newcomers)
 
     def _tune(self, first: Sequence[_Ready]) -> None:
-        """Under shared noise each batch size gets its own choice. Otherwise a decoder keeps one."""
         assert self.runner is not None
-        batch, (drafter, rule, _) = self.runner.batch, self.largest
-        key = ((len(first) - 1).bit_length(), batch.guidance) if drafter.shares_noise else None
-        if key not in self.tuners:
-            tuner = Tuner()
-            tuner.calibrate(self.runner, len(first))
-            self.tuners[key] = tuner
-            nodes, tokens, gain, network = tuner.expect(tuner.size)
-            _LOG.info("nodes: %d, for about %.1f tokens a step, gain %.2f", nodes, tokens, gain)
-            if nodes == 1 and not isinstance(rule, lk.Exact):
-                message = "no draft is faster here, so the rule has no effect; --nodes sets a size"
-                warnings.warn(message, stacklevel=1)
-            if network or not self.any_size:  # the network has missed steps, or the sizes showed
-                for place, ready in enumerate(first):
-                    batch.take(place, ready.batch, ready.place)
-        self.tuner = self.tuners[key]
+        batch, tuner = self.runner.batch, Tuner()
+        tuner.calibrate(self.runner, len(first))
+        self.tuner = self.tuners[self._tuner_key(len(first), batch.guidance)] = tuner
+        nodes, tokens, gain, network = tuner.expect(tuner.size)
+        _LOG.info("nodes: %d, for about %.1f tokens a step, gain %.2f", nodes, tokens, gain)
+        if nodes == 1 and not isinstance(self.largest.rule, lk.Exact):
+            message = "no draft is faster here, so the rule has no effect; --nodes sets a size"
+            warnings.warn(message, stacklevel=1)
+        if network or not self.any_size:  # the network has missed steps, or the sizes showed
+            for place, ready in enumerate(first):
+                batch.take(place, ready.batch, ready.place)
 
     def advance(self) -> tuple[list[Result], int]:
         """Steps until an image may be finished. Returns those that are, and the new tokens."""

@@ -14,6 +14,7 @@ _PLAIN = Size(1, False)
 _MARGIN = 1.05  # drafting must promise this gain, since a few timings are noisy
 _NETWORK_MARGIN = 1.15  # and a network this much more, since its yield is still mostly a guess
 _FAR_BEHIND = 0.8  # of the best gain so far: more than noise would explain
+_CPU_NODES = 64  # in a step, over all its images. A CPU has no arithmetic to spare beyond them
 _FINALISTS, _TURNS = 2, 4
 _FIRST_YIELDS = {False: 0.35, True: 0.5}  # guesses, without a network and with one
 _FIRST_REACH = 30.0  # how much those guesses count for: about ten steps
@@ -38,6 +39,14 @@ def _reach(nodes: int) -> float:
     few steps say much more about that than about each size on its own.
     """
     return math.log2(nodes) ** 1.3
+
+
+def usable_on_a_cpu(sizes: Iterable[Size], images: int, tuner: "Tuner | None") -> list[Size]:
+    """Those that a CPU may yet use. Memory for the others would slow even its plain steps."""
+    most = Size(max(1, _CPU_NODES // images), True)
+    if tuner is not None:
+        most = Size(max(tuner.candidates).nodes, tuner.size.network)
+    return [size for size in sizes if size.nodes <= most.nodes and size.network <= most.network]
 
 
 def _seconds(runner: Runner, images: int, size: Size) -> float:
@@ -73,9 +82,13 @@ class Tuner:
         best = self._ranked(sizes)[0]
         self.size = best if self._gain(best) >= _MARGIN else _PLAIN
 
-    def revise(self) -> None:
+    @property
+    def candidates(self) -> list[Size]:
         """A network that was left out stays out: it has not read the images in progress."""
-        self._choose(size for size in self.costs if size.network <= self.size.network)
+        return [size for size in self.costs if size.network <= self.size.network]
+
+    def revise(self) -> None:
+        self._choose(self.candidates)
 
     def _try(self, runner: Runner, images: int, size: Size) -> float:
         """The least seconds of a few steps. On a GPU, one compiles and one records the graph."""
@@ -115,7 +128,9 @@ class Tuner:
 
     def calibrate(self, runner: Runner, images: int) -> None:
         """Takes real steps with the images in the first places."""
-        plain, sizes = self._try(runner, images, _PLAIN), runner.methods.keys() - {_PLAIN}
+        if not (sizes := runner.methods.keys() - {_PLAIN}):
+            return
+        plain = self._try(runner, images, _PLAIN)
         self._climb(runner, images, (s for s in sizes if not s.network), plain)
         # A network adds a fixed cost. So it does not pay where drafts lose without it, and it is
         # not at its best with fewer nodes than they are.

@@ -90,15 +90,15 @@ def packed_products(model):
 
 
 @torch.no_grad()
-def ratio(work, baseline, turns=7):
-    """The median over turns that run both, since a shared CPU's speed drifts."""
+def ratios_in_turns(work, baseline, turns):
+    """Of their times. Each turn runs both, since a shared CPU's speed drifts."""
 
     def seconds(call):
         began = time.perf_counter()
         call()
         return time.perf_counter() - began
 
-    return statistics.median(seconds(work) / seconds(baseline) for _ in range(turns))
+    return [seconds(work) / seconds(baseline) for _ in range(turns)]
 
 
 BESIDE_THE_PRODUCTS = [
@@ -122,7 +122,8 @@ def test_a_cpu_step_beside_the_bare_products(row, dtype, timed, device, usable):
         "our products": lambda: products(model, linear),
         "our whole plain step": lambda: middle_step(ld.Decoder(model, draft="none"), caption)[1],
     }[row]()
-    share = ratio(work, products(llamagen("B", device, torch.float32)[0], F.linear))
+    bare = products(llamagen("B", device, torch.float32)[0], F.linear)
+    share = statistics.median(ratios_in_turns(work, bare, 7))
     table = "LlamaGen-B's shape on a CPU: a plain step with CFG, beside its matrix products"
     timed([work] * 2, table, row, dtype, **{"of F.linear in fp32": round(share, 2)})
 
@@ -196,7 +197,8 @@ def test_the_defaults_beside_plain_decoding(row, batch, timed, device):
         decoder.generate(labels, batch_size=batch)
 
     defaults = functools.partial(generate, network)
-    gain = 1 / ratio(defaults, functools.partial(generate, draft="none"), turns=15)
+    gains = ratios_in_turns(functools.partial(generate, draft="none"), defaults, 25)
+    gain, error = statistics.geometric_mean(gains), statistics.stdev(gains) / len(gains) ** 0.5
     table = "the demo model under the defaults: time for an image, calibration included"
-    notes = {"times plain decoding's speed": f"{gain:.2f}"}
+    notes = {"times plain decoding's speed": f"{gain:.2f} ± {error:.2f}"}
     timed([defaults], table, row, f"batch of {batch}", per=len(labels), **notes)

@@ -93,11 +93,12 @@ class Tuner:
     def _try(self, runner: Runner, images: int, size: Size) -> float:
         """The least seconds of a few steps. On a GPU, one compiles and one records the graph."""
         length, counts, least = runner.batch.model.length, runner.counts(images), math.inf
-        for _ in range(2 if runner.batch.count.is_cpu else 4):
+        for step in range(2 if runner.batch.count.is_cpu else 4):
             least = min(least, _seconds(runner, images, size))
             before, counts = counts, runner.counts(images)
             uncut = [new - old for old, new in zip(before, counts, strict=True) if new < length]
-            self.record(size, len(uncut), sum(uncut))
+            if step:  # the first drafts from what a smaller size left, and so yields too little
+                self.record(size, len(uncut), sum(uncut))
         return least
 
     def _climb(self, runner: Runner, images: int, sizes: Iterable[Size], plain: float) -> None:

@@ -183,8 +183,10 @@ def random_case(seed, batch=3, nodes=None, vocabulary=None, k=None):
         case.offset = rng.choice([0, lo])
         codes = max(2, vocabulary - case.offset - rng.randrange(2))
         k = k or rng.choice([1, 4, 40, 200])
-        ring = (torch.arange(codes)[:, None] + torch.randperm(codes - 1)[:k] + 1) % codes
-        # Now and then a table with repeats, the token itself, and entries that are no token.
-        corrupt = torch.randint(-2, codes + 4, ring.shape)
-        case.neighbors = (corrupt if rng.random() < 0.2 else ring).to(tokens.dtype)
+        steps = (torch.randperm(codes - 1)[:k] + 1).to(tokens.dtype)
+        if rng.random() < 0.2:  # a table with repeats, the token itself, and entries of no token
+            case.neighbors = torch.randint(-2, codes + 4, (codes, len(steps)), dtype=steps.dtype)
+        else:
+            ring = torch.arange(codes, dtype=steps.dtype)[:, None] + steps
+            case.neighbors = ring.remainder_(codes)
     return case

@@ -27,16 +27,15 @@ def _guess(data: bytes) -> str:
         even, odd = data[::2].count(0), data[1::2].count(0)  # a detector errs on the byte order
         return "utf-8" if 3 * (even + odd) <= len(data) else f"utf-16-{'b' if even > odd else 'l'}e"
     # Other scripts come in runs. A few lone accents tell a detector nothing, and it errs on them.
-    guess, runs = _WESTERN, re.findall(rb"[\x80-\xff]{4,}", data)
-    if any(len(run.strip(_PUNCTUATION)) > 2 for run in runs) or "\ufffd" in data.decode(
-        _WESTERN, "replace"
-    ):
+    runs = (run.strip(_PUNCTUATION) for run in re.findall(rb"[\x80-\xff]{4,}", data))
+    guess = _WESTERN
+    if any(len(run) > 2 for run in runs) or "\ufffd" in data.decode(_WESTERN, "replace"):
         telling = b"\n".join(line for line in data.splitlines() if not line.isascii())
         guess = codecs.lookup(chardet.detect(telling)["encoding"] or "utf-8").name
-    # Otherwise Western text all but never forms UTF-8 sequences, and other text forms few.
-    loose = (_BY_CHANCE.sub(b"\xff", data) if guess == _WESTERN else data).decode(
-        "utf-8", "replace"
-    )
+    if guess == _WESTERN:
+        data = _BY_CHANCE.sub(b"\xff", data)
+    # Western text all but never forms any other UTF-8 sequence, and other text forms few.
+    loose = data.decode("utf-8", "replace")
     broken = loose.count("\ufffd")
     whole = len(re.findall(r"[^\x00-\x7f\ufffd]", loose))
     return "utf-8" if whole >= broken or (whole and guess == _WESTERN) else guess

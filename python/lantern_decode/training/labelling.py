@@ -104,7 +104,7 @@ def _by_top_folder(folder: Path, paths: list[Path]) -> dict[Path, int | str]:
 def label_images(
     folder: Path, model: ImageModel, encoding: str | None = None, *, format1: bool = False
 ) -> list[tuple[Path, int | str]]:
-    """`format1` takes every top-level folder for a class, as the run folders of that format did."""
+    """With `format1`, each top-level folder is a class, as in run folders of that format."""
     paths, labelled = images.find(folder), bool(model.labels)
     tables = [folder / f"metadata.{kind}" for kind in ("jsonl", "csv", "tsv")]
     if table := next((table for table in tables if table.exists()), None):

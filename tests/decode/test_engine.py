@@ -3,6 +3,7 @@
 import gc
 import itertools
 import logging
+import sys
 import tracemalloc
 import weakref
 
@@ -169,6 +170,7 @@ def test_memory_does_not_grow_with_the_requests():
     tracemalloc.start()
     for count, _ in enumerate(decoder.stream([0] * 900, batch_size=8)):
         if count in (299, 879):
+            sys._clear_type_cache()  # which keeps up to 4,096 attribute names, by their addresses
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()

@@ -159,16 +159,18 @@ def test_source_ids_and_an_encoding(command, lantern, tmp_path):
 def test_neither_results_nor_the_npz_are_held_in_memory(tmp_path):
     count, tokens = 200, json.dumps(list(range(1000, 3000)))
     lines = [f'{{"index": {i}, "tokens": {tokens}}}\n' for i in range(count)]
-    (tmp_path / "results.jsonl").write_text("".join(reversed(lines)))
     Image.new("RGB", (64, 64)).save(tmp_path / "00000.png")
     for index in range(1, count):
         (tmp_path / f"{index:05}.png").hardlink_to(tmp_path / "00000.png")
-    tracemalloc.start()
-    assert image_folder.tidy(tmp_path, count).all()
-    image_folder.write_npz(tmp_path, count, 64)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 600_000  # each is 2.4 MB
+    peaks = []
+    for _ in range(2):  # once, Python may import a module or enlarge its table of names
+        (tmp_path / "results.jsonl").write_text("".join(reversed(lines)))
+        tracemalloc.start()
+        assert image_folder.tidy(tmp_path, count).all()
+        image_folder.write_npz(tmp_path, count, 64)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert min(peaks) < 600_000  # each is 2.4 MB
     assert (tmp_path / "results.jsonl").read_text() == "".join(lines)
 
 

@@ -200,7 +200,7 @@ def test_every_batch_size_is_met_before_the_clock_starts():
         return [result] * len(prompts)
 
     timing.draw(model, types.SimpleNamespace(stream=stream), [0] * 11, 0, 4, None)
-    assert sorted(sizes[:2]) == [3, 4] and sum(sizes[2:]) == 11
+    assert sizes[:2] == [4, 3] and sum(sizes[2:]) == 11  # auto calibrates on the first
 
 
 def test_acceptance_by_depth_and_over_the_image():

@@ -103,9 +103,9 @@ def draw(
         return (time.perf_counter() - began) / len(indices)
 
     for which in filter(None, (decoder, baseline)):  # compiles, captures and tunes off the clock
+        seconds_an_image(which, one_batch)  # first, since some drafts keep their first size
         if rest := len(prompts) % len(one_batch):  # a smaller batch has a graph of its own
             seconds_an_image(which, range(rest))
-        seconds_an_image(which, one_batch)
     before = seconds_an_image(baseline, one_batch) if baseline else 0
     for indices in _rounds(len(prompts), batch_size):
         ours = seconds_an_image(decoder, indices, keep=True)

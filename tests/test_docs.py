@@ -9,7 +9,7 @@ from support import reference_page
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    page: page.read_text("utf-8") for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
 
 

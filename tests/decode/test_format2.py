@@ -1,0 +1,95 @@
+"""Folders that 0.2.0 wrote must finish under the command that began them, with its results."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image, ImageChops
+from safetensors.torch import load_file
+
+DATA = Path(__file__).parents[1] / "data"
+OLD = DATA / "format2/runs"
+COMMANDS = json.loads((DATA / "format2/commands.json").read_text())
+GENERATE = [name for name, command in COMMANDS.items() if command.startswith("generate")]
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path, monkeypatch):
+    for folder in ("format1", "format2"):
+        shutil.copytree(DATA / folder, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def command(name):
+    return [*COMMANDS[name].split(), "--out", f"runs/{name}"]
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def grey_levels_apart(first, second):
+    with Image.open(first) as a, Image.open(second) as b:
+        assert a.size == b.size
+        return max(high for _, high in ImageChops.difference(a, b).getextrema())
+
+
+@pytest.mark.parametrize("name", GENERATE)
+def test_generate_finishes_with_the_same_images(name, lantern):
+    folder = Path("runs", name)
+    results = folder / "results.jsonl"
+    results.write_text(results.read_text().splitlines(keepends=True)[1])
+    for missing in ("00000.png", "00002.png"):
+        (folder / missing).unlink()
+    assert "2 new and 1 earlier" in lantern(*command(name))
+    for ours, theirs in zip(lines(results), lines(OLD / name / "results.jsonl"), strict=True):
+        del theirs["steps"]  # it follows the size that `auto` takes
+        assert {key: ours[key] for key in theirs} == theirs
+        assert grey_levels_apart(folder / ours["file"], OLD / name / theirs["file"]) <= 1
+    assert "0 new and 3 earlier" in lantern(*command(name))
+
+
+@pytest.mark.parametrize("name", ["default", "bounded", "sweep", "from-samples"])
+def test_another_run_leaves_the_folder_as_it_was(name, lantern):
+    assert "cfg_scale" in lantern(*command(name), "--cfg", 2, fails=True)
+    assert Path("runs", name, "run.json").read_bytes() == (OLD / name / "run.json").read_bytes()
+
+
+def tokens_by_method(folder):
+    found = {}
+    for path in Path(folder, "rows").glob("*.json"):
+        method = json.loads(path.read_text())["method"]
+        tokens = load_file(path.with_suffix(".safetensors"))["tokens"]
+        found.setdefault((method["draft"], method["rule"]), []).append(tokens.tolist())
+    return found
+
+
+def test_a_sweep_keeps_its_rows_and_draws_the_missing_ones_as_before(lantern):
+    for pattern in ("recall-exact-*", "jacobi-bounded-*"):
+        for path in Path("runs/sweep/rows").glob(pattern):
+            path.unlink()
+    lantern(*command("sweep"))
+    assert tokens_by_method("runs/sweep") == tokens_by_method(OLD / "sweep")
+    assert len(Path("runs/sweep/sweep.csv").read_text().splitlines()) == 1 + 6
+
+
+@pytest.mark.parametrize("name", ["from-samples", "from-images"])
+def test_training_ends_as_it_would_have(name, lantern):
+    shard = Path(name, "tokens/000000.safetensors")
+    Path("runs", shard).unlink()
+    lantern(*command(name))
+    assert torch.equal(load_file("runs" / shard)["tokens"], load_file(OLD / shard)["tokens"])
+    expected = lines(f"{name}-finished.jsonl")
+    for ours, theirs in zip(lines(f"runs/{name}/history.jsonl"), expected, strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_pickled_results_open():
+    results = pickle.loads(Path("results.pickle").read_bytes())
+    for result, line in zip(results, lines(OLD / "default/results.jsonl"), strict=False):
+        assert (result.prompt, result.seed) == (line["label"], line["seed"])
+        assert result.tokens == line["tokens"] and result.image.size == (8, 8)
+        assert sum(result.accepted) == len(result.log_probs) == 16

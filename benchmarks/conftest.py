@@ -8,7 +8,7 @@ import torch
 
 import lantern_kernels as lk
 import ratios
-from lantern_kernels import backends
+from lantern_kernels.dispatch import backends
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 GRAPH_CALLS = 48  # in one replay, which makes the replay's own launch and wait negligible

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 import stepping
-from lantern_kernels import backends
+from lantern_kernels.dispatch import backends
 
 FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 SEVERAL = {"topk": 2, "sort": 3}

@@ -16,7 +16,7 @@ import lantern_kernels as lk
 import stepping
 from lantern_decode import demo
 from lantern_decode.models.layers import Linear
-from lantern_kernels.ops.layers import linear
+from lantern_kernels.nn import linear
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 llamagen = functools.lru_cache(2)(stepping.llamagen)

@@ -10,7 +10,7 @@ struct Pool {
   int size = 0;
 };
 
-// The fields of lantern_kernels.arguments.Pooling, for rows of `width` columns from token `lo`.
+// The fields of lantern_kernels.core.arguments.Pooling, for rows of `width` columns from token `lo`.
 class Pooling {
  public:
   Pooling(const Named& a, int lo, int width)

@@ -14,7 +14,7 @@ struct Filters {
   bool greedy, valid;
 };
 
-// The fields of lantern_kernels.arguments.Target.
+// The fields of lantern_kernels.core.arguments.Target.
 struct Target {
   Target(const Named& a)
       : logits(a.get("logits")),

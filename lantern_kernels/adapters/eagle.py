@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
+from ..core.rules import Exact, Lantern, LanternPP, Rule, Table
 from ..ops.verify import verify
-from ..rules import Exact, Lantern, LanternPP, Rule, Table
 from . import _filters
 
 __all__ = ["evaluate_posterior", "evaluate_posterior_v1", "lantern_rule"]

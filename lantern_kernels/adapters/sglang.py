@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
+from ..core.verdict import Verdict
 from ..ops.distribution import distribution
+from ..ops.tree import Tree
 from ..ops.verify import verify
-from ..tree import Tree
-from ..verdict import Verdict
 from ._filters import cut
 
 __all__ = ["settings", "verify_tree"]

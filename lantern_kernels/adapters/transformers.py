@@ -5,14 +5,15 @@ import contextlib
 import torch
 from torch import Tensor
 
-from .. import backends, checks, rules
-from ..arguments import Drafts
+from ..core import checks, rules
+from ..core.arguments import Drafts
+from ..core.mode import may_read
+from ..core.rules import Exact, Rule
+from ..core.verdict import Verdict
 from ..cpu.verify import verify as cpu_verify
+from ..dispatch import backends
 from ..ops import settings
 from ..ops.verify import verify
-from ..reference.mode import may_read
-from ..rules import Exact, Rule
-from ..verdict import Verdict
 
 __all__ = ["speculative_sampling"]
 

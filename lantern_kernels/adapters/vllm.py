@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
+from ..core.rules import Exact, Rule
 from ..ops.distribution import distribution
 from ..ops.uniforms import uniforms
 from ..ops.verify import verify
-from ..rules import Exact, Rule
 
 __all__ = ["rejection_sample"]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..arguments import Pooling
+from ..core.arguments import Pooling
 from .extension import native
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..arguments import Progress
+from ..core.arguments import Progress
 from .extension import native
 
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..arguments import Drafts, Target
-from ..ops.noisy import empty_top, empty_verdict
+from ..core.arguments import Drafts, Target
+from ..core.outputs import empty_top, empty_verdict
 from .extension import native
 
 

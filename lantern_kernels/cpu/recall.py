@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..ops.recall import Memory, empty_tree
+from ..reference.recall import Memory, empty_tree
 from .extension import native
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import rules
-from ..arguments import Drafts, Pooling, Target
-from ..verdict import packed_size
+from ..core import rules
+from ..core.arguments import Drafts, Pooling, Target
+from ..core.verdict import packed_size
 from .extension import native
 
 

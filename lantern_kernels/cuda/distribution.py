@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..arguments import Target
+from ..core.arguments import Target
 from . import arguments, extension
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import backends
-from ..arguments import Drafts, Target
-from ..ops.noisy import empty_top, empty_verdict
+from ..core import hardware
+from ..core.arguments import Drafts, Target
+from ..core.outputs import empty_top, empty_verdict
 from . import arguments, extension
 from .arguments import view
 
@@ -27,7 +27,7 @@ def verify_with_noise(
 ) -> list[Tensor]:
     batch, nodes = drafts.tokens.shape
     out, *top = empty_verdict(target, keep)
-    per_node = keep or backends.block_per_node(batch, nodes, out.device)
+    per_node = keep or hardware.block_per_node(batch, nodes, out.device)
     scratch = out.new_empty(batch * (nodes + 1)) if per_node else None
     extension.module().verify_with_noise(
         arguments.logits(target),

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import backends, rules
-from ..arguments import Drafts, Pooling, Target
-from ..verdict import packed_size
+from ..core import hardware, rules
+from ..core.arguments import Drafts, Pooling, Target
+from ..core.verdict import packed_size
 from . import arguments, extension
 from .arguments import view
 
@@ -18,7 +18,7 @@ def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
     bounded = pooling.kind == rules.BOUNDED_TV
     spent = [tokens.new_empty((batch, nodes), dtype=torch.float32)] if bounded else []
     scratch = None
-    if backends.block_per_node(batch, nodes, device):
+    if hardware.block_per_node(batch, nodes, device):
         scratch = torch.empty(batch * (2 * nodes + 1), dtype=torch.int64, device=device)
     links = view(parents)
     if parents is not None and parents.ndim == 1:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks, rules
+from ..core import checks, rules
+from ..dispatch import library
 from ..reference import aggregate as reference
-from . import library
 from .rows import as_rows, check_beside
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
+from ..dispatch import library
 from ..reference import attention as reference
-from ..tree import Tree
-from . import library
 from .slots import count_slots, heads_first, slot
+from .tree import Tree
 
 
 def _fake(q: Tensor, *_: Any) -> Tensor:

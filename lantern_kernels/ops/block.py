@@ -9,12 +9,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import backends, checks
+from ..core import checks
+from ..core.mode import may_read
 from ..cpu.block import block
-from ..reference.mode import may_read
-from ..tree import Tree
+from ..dispatch import backends
 from .layers import PLAIN_TYPES, left_to_torch
 from .rotation import Rotation
+from .tree import Tree
 
 
 class WholeBlocks:

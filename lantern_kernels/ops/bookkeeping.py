@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import checks
-from ..arguments import Progress
+from ..core import checks
+from ..core.arguments import Progress
+from ..core.verdict import Verdict
+from ..dispatch import library
 from ..reference import bookkeeping as reference
-from ..verdict import Verdict
-from . import library
 
 
 def _fake(

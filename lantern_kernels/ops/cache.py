@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
+from ..dispatch import library
 from ..reference import cache as reference
-from . import library
 from .slots import count_slots, heads_first, slot
 
 _call = library.define(reference.compact_cache, lambda *_: None, mutates=["cache"])

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
+from ..dispatch import library
 from ..reference import coupling as reference
-from . import library
 
 _FLOAT32 = (torch.float32,)
 

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from .. import checks
-from ..arguments import Target
+from ..core import checks
+from ..core.arguments import Target
+from ..dispatch import library
 from ..reference import distribution as reference
-from . import library, settings
+from . import settings
 from .rows import as_rows
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
+from ..dispatch import library
 from ..reference import drafting as reference
-from . import library
 
 
 def _fake_likeliest(probs: Tensor, above: Tensor | None, k: int) -> tuple[Tensor, Tensor]:

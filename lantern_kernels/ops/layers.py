@@ -8,9 +8,9 @@ import sys
 import torch
 from torch import Tensor, nn
 
-from .. import checks
+from ..core import checks
+from ..dispatch import library
 from ..reference import layers as reference
-from . import library
 
 _linear = library.define(reference.linear, reference.linear)
 _add_norm = library.define(reference.add_norm, reference.add_norm)

@@ -1,58 +1,18 @@
 """Sampling and verification under shared noise: see docs/shared-noise.md."""
 
-import torch
 from torch import Tensor
-from torch.utils import _pytree
 
-from .. import checks
-from ..arguments import Drafts, Target
+from ..core import checks
+from ..core.arguments import Drafts
+from ..core.outputs import empty_top, empty_verdict
+from ..core.verdict import NoisyVerdict
+from ..dispatch import library
 from ..reference import noisy as reference
-from ..tree import Tree
-from ..verdict import Verdict, packed_size
-from . import library, settings
+from . import settings
+from .tree import Tree
 from .verify import read_tree
 
 MAX_KEPT = 32  # a warp holds them
-
-
-class NoisyVerdict(Verdict):
-    """A `Verdict` with every node's best tokens. Only `verify_with_noise` makes one."""
-
-    def __init__(self, batch: int, nodes: int, packed: Tensor, *kept: Tensor) -> None:
-        super().__init__(batch, nodes, packed)
-        self._kept = kept
-
-    @property
-    def top_tokens(self) -> Tensor:
-        """int64 [B,N,keep], as from `noisy_top_k`. -1 at padding, and if no row was read."""
-        return self._kept[0] if self._kept else self._none(torch.int64)
-
-    @property
-    def top_scores(self) -> Tensor:
-        """fp32 [B,N,keep]: the scores of `top_tokens`."""
-        return self._kept[1] if self._kept else self._none(torch.float32)
-
-    def _none(self, dtype: torch.dtype) -> Tensor:
-        return self._packed.new_empty((self._batch, self._nodes, 0), dtype=dtype)
-
-
-_pytree.register_pytree_node(
-    NoisyVerdict,
-    lambda verdict: ([verdict._packed, *verdict._kept], (verdict._batch, verdict._nodes)),
-    lambda tensors, sizes: NoisyVerdict(*sizes, *tensors),
-)
-
-
-def empty_top(target: Target, k: int) -> list[Tensor]:
-    """Room for each row's k tokens and scores."""
-    logits = target.logits
-    shape = (logits.shape[0], logits.shape[1], k)
-    return [logits.new_empty(shape, dtype=dtype) for dtype in (torch.int64, torch.float32)]
-
-
-def empty_verdict(target: Target, keep: int) -> list[Tensor]:
-    packed = target.logits.new_empty(packed_size(*target.logits.shape[:2]), dtype=torch.int64)
-    return [packed, *empty_top(target, keep)] if keep else [packed]
 
 
 _top_k = library.define(reference.noisy_top_k, lambda *args: empty_top(args[0], args[-1]))

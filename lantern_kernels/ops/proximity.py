@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
+from ..dispatch import library
 from ..reference import proximity as reference
-from . import library
 
 
 def _fake(codes: Tensor, k: int) -> Tensor:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..dispatch import library
 from ..reference import recall as reference
-from ..reference.recall import CHOICES, FIELDS, KEY, Memory
-from . import library
+from ..reference.recall import CHOICES, KEY, Memory, empty_tree
 
 __all__ = ["CHOICES", "Grown", "Memory", "empty_memory", "grow_tree", "remember"]
 
@@ -48,11 +48,6 @@ def empty_memory(batch: int, most_nodes: int, device: torch.device) -> Memory:
     keys = torch.zeros(batch, KEY, entries, dtype=torch.int32, device=device)
     choices = keys.new_zeros(batch, entries, CHOICES)
     return Memory(keys, choices, choices.float())
-
-
-def empty_tree(count: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
-    fields = count.new_empty((FIELDS, count.shape[0], nodes), dtype=torch.int64)
-    return fields, count.new_empty((count.shape[0], nodes), dtype=torch.float32)
 
 
 _grow = library.define(reference.grow_tree, lambda *args: empty_tree(args[2], args[6]))

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
+from ..dispatch import library
 from ..reference import rotation as reference
 from ..reference.rotation import HeadNorms, Positions
-from . import library
 from .layers import needs_torch
 
 __all__ = ["HeadNorms", "Rotary", "Rotation"]

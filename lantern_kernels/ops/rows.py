@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
+from ..dispatch import library
 from ..reference import sample as reference
-from . import library
 from .rows import as_rows, check_beside
 
 

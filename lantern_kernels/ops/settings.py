@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .. import checks
-from ..arguments import Setting, Target
+from ..core import checks
+from ..core.arguments import Setting, Target
 
 _TINY = torch.finfo(torch.float32).tiny
 _ANY = checks.FLOATS + checks.INDICES

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
 
 MAX_SLOTS = 2**30
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import checks
+from ..core import checks
+from ..dispatch import library
 from ..reference import uniforms as reference
-from . import library
 
 
 def _fake(seeds: Tensor, counter: Tensor, n: int) -> Tensor:

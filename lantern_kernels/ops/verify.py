@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks, rules
-from ..arguments import Drafts, Pooling, Target
+from ..core import checks, rules
+from ..core.arguments import Drafts, Pooling, Target
+from ..core.verdict import Verdict, packed_size
+from ..dispatch import library
 from ..reference import verify as reference
-from ..tree import Tree
-from ..verdict import Verdict, packed_size
-from . import library, settings
+from . import settings
+from .tree import Tree
 
 _EXACT = rules.Exact()
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import rules
-from ..arguments import Pooling, Setting
+from ..core import rules
+from ..core.arguments import Pooling, Setting
 from .distribution import beside_rows
 
 

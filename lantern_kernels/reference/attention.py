@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .mode import may_read
+from ..core.mode import may_read
 from .slots import locate, per_request
 from .tree import unpack
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..arguments import Progress
-from ..verdict import Verdict
+from ..core.arguments import Progress
+from ..core.verdict import Verdict
 
 
 def place_nodes(

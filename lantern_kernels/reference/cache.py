@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .mode import may_read
+from ..core.mode import may_read
 from .slots import locate, per_request
 
 

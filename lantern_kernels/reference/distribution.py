@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..arguments import Setting, Target
+from ..core.arguments import Setting, Target
 
 
 class Filters(NamedTuple):

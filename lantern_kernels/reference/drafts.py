@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..verdict import Status
+from ..core.verdict import Status
 from .distribution import Filters, guide
 from .tree import lineage
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..arguments import Drafts, Target
-from ..checks import MAX_FLOAT
-from ..verdict import Status
+from ..core.arguments import Drafts, Target
+from ..core.checks import MAX_FLOAT
+from ..core.mode import may_read
+from ..core.verdict import Status
 from .distribution import Filters, guide, read_filters, truncate
 from .drafts import Rows, Trees, Walk, read_trees
-from .mode import may_read
 from .noise import gumbel
 from .verify import pack
 

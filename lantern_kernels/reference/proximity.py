@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .. import checks
-from .mode import may_read
+from ..core import checks
+from ..core.mode import may_read
 
 
 def _nearest(distances: Tensor, k: int) -> Tensor:

@@ -37,6 +37,11 @@ class Memory(NamedTuple):
         return self.keys.shape[2] // 4 * 3
 
 
+def empty_tree(count: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
+    fields = count.new_empty((FIELDS, count.shape[0], nodes), dtype=torch.int64)
+    return fields, count.new_empty((count.shape[0], nodes), dtype=torch.float32)
+
+
 def _trust(mismatch: Tensor) -> Tensor:
     """The chance that the right token is among an entry's choices."""
     return 1 - mismatch.clamp(max=WORST).float() / DISTRUST

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import rules
+from ..core import rules
 from .aggregate import Relaxation, pick, pool
 from .distribution import softmax
 from .drafts import Rows, Trees, Walk, rows_of

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import rules
-from ..arguments import Drafts, Pooling, Target
-from ..verdict import Status
+from ..core import rules
+from ..core.arguments import Drafts, Pooling, Target
+from ..core.mode import may_read
+from ..core.verdict import Status
 from . import greedy_walk, sampled_walk
 from .aggregate import read_rule, valid_budgets
 from .distribution import read_filters
 from .drafts import Rows, Trees, Walk, read_trees, rows_of
-from .mode import may_read
 from .tree import trees_at_once
 
 # A CPU takes a few requests at a time. Their rows then stay in its cache, and fewer of them are

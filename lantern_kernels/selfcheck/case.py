@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..tree import Tree
+from ..ops.tree import Tree
 
 
 class Sizes(NamedTuple):

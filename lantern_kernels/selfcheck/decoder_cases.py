@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import Progress
+from ..core.arguments import Progress
+from ..core.verdict import Verdict
 from ..ops import bookkeeping, coupling, drafting
-from ..verdict import Verdict
 from .case import Case, Sizes
 
 

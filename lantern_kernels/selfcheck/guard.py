@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import torch
 
-from .. import backends
+from ..dispatch import backends
 from . import CASES
 from .case import SMALL, Case, Sizes
 from .compare import check_eagerly, describe, example

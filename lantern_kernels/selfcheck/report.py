@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from .. import backends
 from ..cpu import extension
+from ..dispatch import backends
 from . import CASES, jobs
 from .case import REAL, TINY, Case, Sizes
 from .compare import check_eagerly, check_in_a_graph

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from .. import rules
-from ..arguments import Pooling
+from ..core import rules
+from ..core.arguments import Pooling
 from . import launch
 from .row import INF, line, setting, truth
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from .. import backends
+from ..core import hardware
 from . import launch, ticket
 from .row import INF, LOG2_E
 from .slots import locate, slot_arguments, slot_of
@@ -279,7 +279,7 @@ def tree_attention(
     halved = (rows, columns) == (64, 128) and launch.capability(q.device) != 90
     programs = batch * kv_heads * triton.cdiv(group * queries, rows)
     longest = slots if isinstance(prefix, Tensor) else prefix + nodes
-    splits = _splits(programs, backends.multiprocessors(q.device), triton.cdiv(longest, 256))
+    splits = _splits(programs, hardware.multiprocessors(q.device), triton.cdiv(longest, 256))
 
     result = q.new_empty((batch, queries, heads, width))
     partials = tickets = None

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from .. import checks
-from ..arguments import Progress
+from ..core import checks
+from ..core.arguments import Progress
 from . import launch
 
 _NODES = constexpr(checks.MAX_NODES)

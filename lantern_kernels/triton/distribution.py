@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..arguments import Target
+from ..core.arguments import Target
 from . import launch
 from .filters import softmax
 from .row import block_at, read, row_at, setting, total_weight, valid_filters, weigh

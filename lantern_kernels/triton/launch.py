@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..arguments import Setting, Target
+from ..core.arguments import Setting, Target
 
 # A kernel's arguments for per-request filters, none of which is worth specialising on.
 SETTINGS = [

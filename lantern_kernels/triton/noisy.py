@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from .. import backends
-from ..arguments import Drafts, Target
-from ..ops.noisy import empty_top, empty_verdict
+from ..core import hardware
+from ..core.arguments import Drafts, Target
+from ..core.outputs import empty_top, empty_verdict
 from . import launch, ticket
 from .filters import softmax
 from .node import NONE, UNSOUND
@@ -180,7 +180,7 @@ def verify_with_noise(
     batch, nodes = drafts.tokens.shape
     out, *top = empty_verdict(target, keep)
     programs, scratch = batch, None
-    if keep or backends.block_per_node(batch, nodes, out.device):
+    if keep or hardware.block_per_node(batch, nodes, out.device):
         programs, scratch = batch * nodes, out.new_empty(batch * (nodes + 1))
     with launch.on_device(out):
         verify_with_noise_kernel[(programs,)](

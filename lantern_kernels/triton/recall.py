@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..ops.recall import Memory, empty_tree
 from ..reference import recall
+from ..reference.recall import Memory, empty_tree
 from . import launch
 from .row import INF
 

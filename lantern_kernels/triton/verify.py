@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from .. import backends, rules
-from ..arguments import Drafts, Pooling, Target
-from ..verdict import Status, packed_size
+from ..core import hardware, rules
+from ..core.arguments import Drafts, Pooling, Target
+from ..core.verdict import Status, packed_size
 from . import launch, ticket
 from .aggregate import BOUNDED_TV, table_arguments, valid_budget
 from .filters import softmax
@@ -195,7 +195,7 @@ def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
     out = logits.new_empty(packed_size(batch, nodes), dtype=torch.int64)
     bounded = pooling.kind == rules.BOUNDED_TV
     spent = logits.new_empty((batch, nodes), dtype=torch.float32) if bounded else None
-    per_node = backends.block_per_node(batch, nodes, logits.device)
+    per_node = hardware.block_per_node(batch, nodes, logits.device)
     programs = batch * nodes if per_node else batch
     scratch = out.new_empty(batch + 2 * programs)  # a ticket a request, and each node's results
     marks = logits.new_empty(programs * triton.cdiv(hi - lo, 64) * 4, dtype=torch.int32)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import lantern_kernels as lk
-from lantern_kernels import checks
+from lantern_kernels.core import checks
 
 from . import drafters
 from .engine import request as requests

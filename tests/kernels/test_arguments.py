@@ -9,7 +9,7 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import lantern_kernels as lk
-from lantern_kernels import backends
+from lantern_kernels.dispatch import backends
 
 LOGITS, TOKENS = torch.zeros(2, 3, 5), torch.zeros(2, 3, dtype=torch.int64)
 TABLE, Q = torch.zeros(5, 2, dtype=torch.int32), torch.zeros(1, 2, 3, 4)

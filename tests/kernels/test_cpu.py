@@ -13,8 +13,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import lantern_kernels as lk
-from lantern_kernels import backends, selfcheck
+from lantern_kernels import selfcheck
 from lantern_kernels.cpu import attention, extension
+from lantern_kernels.dispatch import backends
 from lantern_kernels.selfcheck.case import LONG_TREE, SMALL
 from lantern_kernels.selfcheck.compare import check_eagerly
 from support import sanitized

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 import lantern_kernels as lk
-from lantern_kernels import backends
+from lantern_kernels.core import hardware
 from support import upstream
 from support.cases import make_rule, results
 
@@ -43,7 +43,7 @@ def test_real_steps(source, index, backend, device, monkeypatch):
     trees = slice(None)
     if (source, backend, device.type) == ("small", "triton", "cpu"):  # the interpreter is slow
         trees = slice(index % 4, index % 4 + 1)
-        monkeypatch.setattr(backends, "block_per_node", lambda *_: False)  # only the path's nodes
+        monkeypatch.setattr(hardware, "block_per_node", lambda *_: False)  # only the path's nodes
     names = f"{kind}.tokens", f"{kind}.parents", f"uniforms.{index}"
     tensors = *tree_logits(source, kind), *(data[name] for name in names)
     logits, uncond, probs, tokens, parents, uniforms = (

@@ -12,8 +12,9 @@ import torch
 
 import lantern_kernels as lk
 from lantern_kernels import __main__ as command
-from lantern_kernels import backends, selfcheck
+from lantern_kernels import selfcheck
 from lantern_kernels.cpu import extension
+from lantern_kernels.dispatch import backends
 from lantern_kernels.selfcheck import compare, guard, jobs, peers, report
 from lantern_kernels.selfcheck.case import TINY
 from lantern_kernels.selfcheck.jobs import Job, Outcome

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import lantern_kernels as lk
-from lantern_kernels.arguments import Progress
+from lantern_kernels.core.arguments import Progress
 from lantern_kernels.ops.bookkeeping import commit, place_nodes
 from lantern_kernels.ops.coupling import couple
 from lantern_kernels.ops.drafting import gather_inputs, likeliest

@@ -2,7 +2,8 @@
 
 import torch
 
-from lantern_kernels import backends, selfcheck
+from lantern_kernels import selfcheck
+from lantern_kernels.dispatch import backends
 from lantern_kernels.selfcheck.case import SHORT_TREE, TINY
 
 STATIC = SHORT_TREE

@@ -20,7 +20,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import lantern_kernels as lk
-from lantern_kernels import backends, selfcheck
+from lantern_kernels import selfcheck
+from lantern_kernels.core import hardware
+from lantern_kernels.dispatch import backends
 from lantern_kernels.selfcheck.case import REAL
 from lantern_kernels.triton import launch
 
@@ -130,7 +132,7 @@ def main(capability, names):
     triton.runtime.driver.set_active(Absent(capability))
     why_not = backends.why_not
     backends.why_not = lambda name, device: None if name == "triton" else why_not(name, device)
-    backends.multiprocessors = lambda device: MULTIPROCESSORS[capability]
+    hardware.multiprocessors = lambda device: MULTIPROCESSORS[capability]
     launch.capability = lambda device: capability
     run, seen = JITFunction.run, set()
 

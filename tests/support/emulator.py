@@ -13,8 +13,8 @@ from pathlib import Path
 import pybind11
 import pytest
 
-from lantern_kernels import backends
 from lantern_kernels.cuda import extension
+from lantern_kernels.dispatch import backends
 
 HOST = Path(__file__).parent / "cuda_host"
 CSRC = Path(__file__).parents[2] / "csrc"

@@ -37,7 +37,7 @@ def module_table(module):
     lines = [f"\n## {module.__name__}\n", row("Name", "What it is"), "|---|---|"]
     for name in module.__all__:
         value = getattr(module, name)
-        if inspect.ismodule(value):
+        if not callable(value):
             continue
         lines.append(entry(name, value))
         for method in vars(value) if name in ("Tree", "Verdict", "Decoder") else ():

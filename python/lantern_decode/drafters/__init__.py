@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import lantern_kernels as lk
-from lantern_kernels import checks
+from lantern_kernels.core import checks
 
 from ..engine.drafter import Drafter
 from ..engine.runner import Size

@@ -8,7 +8,7 @@ depends only on the guesses before it, and never on its own uniforms.
 import torch
 from torch import Tensor
 
-from lantern_kernels.ops.coupling import couple
+from lantern_kernels.drafting import couple
 
 from ..engine.batch import Batch
 from ..engine.drafter import Draft, Scored

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 import lantern_kernels as lk
-from lantern_kernels import checks
-from lantern_kernels.ops.drafting import likeliest
+from lantern_kernels.core import checks
+from lantern_kernels.drafting import likeliest
 
 from ..engine.batch import Batch
 from ..engine.drafter import Draft

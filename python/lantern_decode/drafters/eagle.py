@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import lantern_kernels as lk
-from lantern_kernels.ops.drafting import gather_inputs
+from lantern_kernels.drafting import gather_inputs
 
 from ..engine import cache
 from ..engine.batch import Batch

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import lantern_kernels as lk
-from lantern_kernels.ops.coupling import couple
+from lantern_kernels.drafting import couple
 
 from ..engine.batch import Batch
 from ..engine.drafter import Draft, Drafter, Scored

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import lantern_kernels as lk
-from lantern_kernels.ops.recall import CHOICES, Grown, Memory, empty_memory, grow_tree, remember
+from lantern_kernels.drafting import CHOICES, Grown, Memory, empty_memory, grow_tree, remember
 
 from ..engine import cache
 from ..engine.batch import Batch

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import lantern_kernels as lk
-from lantern_kernels.arguments import Progress
+from lantern_kernels.drafting import Progress
 
 from ..models.base import Context, ImageModel
 from . import cache

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import lantern_kernels as lk
-from lantern_kernels.ops.bookkeeping import commit, place_nodes
+from lantern_kernels.drafting import commit, place_nodes
 
 from ..models.base import ImageModel
 from . import cache, own_rule

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from lantern_kernels.ops.rotation import Rotary
+from lantern_kernels.nn import Rotary
 
 from ..extras import pretrained
 from ..io import checkpoints, hub

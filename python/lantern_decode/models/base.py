@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 import lantern_kernels as lk
-from lantern_kernels.ops.rotation import Rotary
+from lantern_kernels.nn import Rotary
 
 from ..io import images
 from .vqgan import VQGAN

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from lantern_kernels.ops.rotation import Rotary
+from lantern_kernels.nn import Rotary
 
 from ..io import checkpoints, files
 from .base import Context, ImageModel, Prefix, Shape

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lantern_kernels.ops.layers import linear
+from lantern_kernels.nn import linear
 
 from .backbone import Backbone
 

@@ -8,9 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lantern_kernels as lk
-from lantern_kernels.ops.block import WholeBlocks
-from lantern_kernels.ops.layers import add_norm, linear, swiglu
-from lantern_kernels.ops.rotation import HeadNorms, Rotary, Rotation
+from lantern_kernels.nn import HeadNorms, Rotary, Rotation, WholeBlocks, add_norm, linear, swiglu
 
 from .base import Context, Shape
 

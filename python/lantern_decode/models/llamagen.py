@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lantern_kernels.ops.rotation import Rotary
+from lantern_kernels.nn import Rotary
 
 from .base import Context, ImageModel, Prefix, Prompt, Shape
 from .captions import Captions

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lantern_kernels.ops.layers import linear
+from lantern_kernels.nn import linear
 
 from .backbone import Backbone
 

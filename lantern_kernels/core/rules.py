@@ -16,9 +16,18 @@ _NO_POOLING = Pooling(EXACT, None, 0.0, 0)
 
 
 class Rule:
-    """The type of the four rules, for annotations. It cannot be extended."""
+    """The type of the four rules, for annotations. It cannot be extended.
+
+    Attributes:
+        neighbors: the table [C,k] as a tensor, or None under `Exact`.
+        budget: `delta` or `ratio`, as given. 0 under `Exact`.
+        offset: the token that the table's row 0 stands for.
+    """
 
     _kind: int
+    neighbors: Tensor | None = None
+    budget: float | Tensor = 0.0
+    offset: int = 0
 
     def _pooling(self, batch: int, device: torch.device) -> Pooling:
         """This rule, checked against a call's batch and on its device."""
@@ -39,6 +48,7 @@ class Exact(Rule):
 
 
 class _Relaxed(Rule):
+    neighbors: Tensor
     _name = "delta"
     _bounds = 0.0, 1.0, "between 0 and 1"
 
@@ -63,32 +73,33 @@ class _Relaxed(Rule):
             checks.tensor(self._name, value, checks.FLOATS + checks.INDICES, layout="[B]")
         else:
             value = checks.number(self._name, value, *self._bounds)
-        self._table, self._value = neighbors, value
+        self.neighbors = neighbors
+        self.budget = value
         self._copies: dict[torch.device, Tensor] = {}
-        self._offset = checks.integer("offset", offset, 0, 2**30)
+        self.offset = checks.integer("offset", offset, 0, 2**30)
 
     def _pooling(self, batch: int, device: torch.device) -> Pooling:
-        table = self._table
+        table = self.neighbors
         if table.device != device:
             if not self._portable:
                 checks.tensor("neighbors", table, checks.INDICES, None, device)
             if device not in self._copies:
                 self._copies[device] = table.to(device)
             table = self._copies[device]
-        if isinstance(self._value, Tensor):
-            checks.tensor(self._name, self._value, (self._value.dtype,), (batch,), device)
-        return Pooling(self._kind, table, self._value, self._offset)
+        if isinstance(self.budget, Tensor):
+            checks.tensor(self._name, self.budget, (self.budget.dtype,), (batch,), device)
+        return Pooling(self._kind, table, self.budget, self.offset)
 
     def _shared_by(self, batch: int) -> Rule:
-        if not isinstance(self._value, Tensor):
+        if not isinstance(self.budget, Tensor):
             return self
         shared = copy.copy(self)
-        shared._value = self._value.expand(batch)  # a view, so it follows changes in place
+        shared.budget = self.budget.expand(batch)  # a view, so it follows changes in place
         return shared
 
     def __repr__(self) -> str:
-        shape, value = list(self._table.shape), f"{self._name}={self._value}"
-        return f"{type(self).__name__}(neighbors={shape}, {value}, offset={self._offset})"
+        shape, value = list(self.neighbors.shape), f"{self._name}={self.budget}"
+        return f"{type(self).__name__}(neighbors={shape}, {value}, offset={self.offset})"
 
 
 class Lantern(_Relaxed):

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import backends
-from ..reference.mode import may_read
-from . import schema
+from ..core.mode import may_read
+from . import backends, schema
 
 _LIBRARY = torch.library.Library("lantern_kernels", "DEF")
 

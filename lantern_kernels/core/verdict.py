@@ -2,6 +2,7 @@
 
 import enum
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree
 
@@ -102,3 +103,31 @@ def _flatten(verdict: Verdict) -> tuple[list[Tensor], tuple[int, int]]:
 
 
 _pytree.register_pytree_node(Verdict, _flatten, lambda tensors, sizes: Verdict(*sizes, *tensors))
+
+
+class NoisyVerdict(Verdict):
+    """A `Verdict` with every node's best tokens. Only `verify_with_noise` makes one."""
+
+    def __init__(self, batch: int, nodes: int, packed: Tensor, *kept: Tensor) -> None:
+        super().__init__(batch, nodes, packed)
+        self._kept = kept
+
+    @property
+    def top_tokens(self) -> Tensor:
+        """int64 [B,N,keep], as from `noisy_top_k`. -1 at padding, and if no row was read."""
+        return self._kept[0] if self._kept else self._none(torch.int64)
+
+    @property
+    def top_scores(self) -> Tensor:
+        """fp32 [B,N,keep]: the scores of `top_tokens`."""
+        return self._kept[1] if self._kept else self._none(torch.float32)
+
+    def _none(self, dtype: torch.dtype) -> Tensor:
+        return self._packed.new_empty((self._batch, self._nodes, 0), dtype=dtype)
+
+
+_pytree.register_pytree_node(
+    NoisyVerdict,
+    lambda verdict: ([verdict._packed, *verdict._kept], (verdict._batch, verdict._nodes)),
+    lambda tensors, sizes: NoisyVerdict(*sizes, *tensors),
+)

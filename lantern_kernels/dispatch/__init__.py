@@ -1,0 +1,1 @@
+"""The choice of a back end for each call, and registration with torch.compile."""

@@ -1,0 +1,53 @@
+"""Fixtures that run the command line, and fetch what it needs."""
+
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Returns a hub model's name once its files are here, and skips if they cannot be had."""
+    from lantern_decode.io.checkpoints import locate
+
+    def fetch(name):
+        try:
+            locate(name)
+        except FileNotFoundError as error:
+            pytest.skip(str(error))
+        return name
+
+    return fetch
+
+
+@pytest.fixture
+def lantern(capsys):
+    """Runs the command in this process. Returns what it printed, or its one line of complaint."""
+    from lantern_decode.cli.main import main
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        output, errors = capsys.readouterr()
+        assert status == int(fails), errors
+        assert not fails or errors.count("\n") == 1, errors
+        return errors if fails else output + errors
+
+    return run
+
+
+@pytest.fixture
+def torchrun():
+    def run(*arguments):
+        launch = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+        ]
+        command = [*launch, "--nproc-per-node=2", "-m", "lantern_decode", *map(str, arguments)]
+        subprocess.run(command, check=True, timeout=300)
+
+    return run

@@ -151,6 +151,19 @@ class ImageModel(nn.Module, ABC):
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             return self.encode(pixels[None])[0].tolist()
 
+    @property
+    def grid_size(self) -> tuple[int, int]:
+        """The rows and columns of codes."""
+        return self.grid, self.grid
+
+    def image_size(self) -> tuple[int, int]:
+        """The height and width in pixels."""
+        return self.side(), self.side()
+
+    def truncates(self, prompt: Prompt) -> bool:
+        """Whether `condition` reads only the beginning of `prompt`."""
+        return False
+
     def side(self) -> int:
         """The image's height and width in pixels."""
         return self.grid * self.vqgan().stride

@@ -45,6 +45,26 @@ class Eagle(nn.Module):
         return x + change
 
 
+def drafter_vocabulary(model: ImageModel) -> int:
+    """The rows of a drafter's embedding table."""
+    return model.drafter_vocabulary
+
+
+def drafter_embedding(model: ImageModel) -> Tensor:
+    """The embedding table that a new drafter starts with."""
+    return model.drafter_embedding()
+
+
+def drafter_ids(model: ImageModel, tokens: Tensor) -> Tensor:
+    """The model's tokens as rows of that table."""
+    return model.drafter_ids(tokens)
+
+
+def drafter_start(model: ImageModel, prefix: Prefix) -> Tensor:
+    """[R]: the first slot that a drafter attends to."""
+    return prefix.drafter_start
+
+
 def read_sequence(
     network: nn.Module,
     model: ImageModel,

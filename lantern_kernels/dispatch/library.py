@@ -2,12 +2,13 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import triton
 from ..core.mode import may_read
 from . import backends, schema
 
@@ -22,6 +23,25 @@ def _traced(first: Tensor) -> bool:
     return bool(watched) and first.is_cpu and not may_read(first)
 
 
+def _fall_back(
+    operation: str, asked: str, chosen: str, device: torch.device, error: Exception
+) -> str:
+    """The back end to try after `chosen` raised `error`. Raises if the call must fail."""
+    if chosen == "reference":
+        raise error
+    unbuilt = triton.build_failure(error) if chosen == "triton" else None
+    if unbuilt is None and not isinstance(error, NotImplementedError):
+        raise error
+    if asked != "auto":
+        kind = RuntimeError if unbuilt else NotImplementedError
+        raise kind(f"the {chosen} back end cannot run {operation}: {unbuilt or error}") from error
+    if unbuilt is None:
+        return backends.next_after(operation, chosen, device)
+    # Trying again at each call would compile again.
+    backends.ban(chosen, device, f"for {operation}, {unbuilt}", operation)
+    return backends.choose(operation, "auto", device)
+
+
 def define(
     reference: Callable[..., Any], fake: Callable[..., Any], mutates: Collection[str] = ()
 ) -> Callable[..., Any]:
@@ -30,7 +50,8 @@ def define(
     The first argument is a tensor, or a NamedTuple that starts with one. A fused back end has a
     module and a function named as `reference`'s are. `fake` makes outputs with no values.
     """
-    name, module = reference.__name__, reference.__module__.rpartition(".")[2]
+    name = reference.__name__
+    module = reference.__module__.rpartition(".")[2]
     arguments = schema.arguments_of(reference)
     grouped = bool(arguments[0].fields)
 
@@ -49,28 +70,30 @@ def define(
             return plain
         return getattr(importlib.import_module(f"lantern_kernels.{backend}.{module}"), name)
 
-    def call(*args: Any) -> Any:
-        first, backend = args[0][0] if grouped else args[0], args[-1]
-        device = first.device
-        if not torch.compiler.is_compiling():
-            if backend != "auto":
-                return kernel(backends.choose(name, backend, device))(*args[:-1])
-            chosen = "reference" if _traced(first) else backends.choose(name, backend, device)
+    def run(args: Sequence[Any], backend: str, device: torch.device) -> Any:
+        chosen = backends.choose(name, backend, device)
+        while True:
             try:
-                return kernel(chosen)(*args[:-1])
-            except NotImplementedError:
-                if chosen != "cpu":
-                    raise
-            return plain(*args[:-1])  # a wrapped tensor, which only PyTorch can read
-        if device.type not in ("cpu", "cuda") and backend in ("auto", "reference"):
+                return kernel(chosen)(*args)
+            except Exception as error:
+                chosen = _fall_back(name, backend, chosen, device, error)
+
+    def call(*args: Any) -> Any:
+        first = args[0][0] if grouped else args[0]
+        backend = args[-1]
+        if not torch.compiler.is_compiling():
+            if backend == "auto" and _traced(first):
+                return plain(*args[:-1])
+            return run(args[:-1], backend, first.device)
+        if first.device.type not in ("cpu", "cuda") and backend in ("auto", "reference"):
             # Gaudi's compiler must see the reference's own operations to put them in its graph.
             return plain(*args[:-1])
         return registered(*schema.flatten(arguments, args[:-1]), backend)
 
     def run_flat(*flat: Any) -> Any:
         args = schema.unflatten(arguments, iter(flat))
-        device = (args[0][0] if grouped else args[0]).device
-        return kernel(backends.choose(name, flat[-1], device))(*args)
+        first = args[0][0] if grouped else args[0]
+        return run(args, flat[-1], first.device)
 
     def fake_flat(*flat: Any) -> Any:
         return fake(*schema.unflatten(arguments, iter(flat)))

@@ -1,17 +1,39 @@
 """Triton kernels and their launchers. Importing this file does not import Triton."""
 
 import importlib
+import os
+import traceback
 
 import torch
 
 DEVICES = ("cuda",)
 OPERATIONS = {
-    "verify", "distribution", "aggregate", "sample", "uniforms",
-    "build_tree", "tree_attention", "compact_cache", "proximity_table",
-    "noisy_top_k", "verify_with_noise", "grow_tree", "remember",
-    "add_norm", "rotate_and_store", "swiglu",
-    "place_nodes", "commit", "couple", "likeliest", "gather_inputs",
-}  # fmt: skip
+    "aggregate",
+    "build_tree",
+    "compact_cache",
+    "distribution",
+    "proximity_table",
+    "sample",
+    "tree_attention",
+    "uniforms",
+    "verify",
+    # A model's layers.
+    "add_norm",
+    "rotate_and_store",
+    "swiglu",
+    # Shared noise.
+    "noisy_top_k",
+    "verify_with_noise",
+    # Recall.
+    "grow_tree",
+    "remember",
+    # A decoder's bookkeeping.
+    "commit",
+    "couple",
+    "gather_inputs",
+    "likeliest",
+    "place_nodes",
+}
 
 
 def why_not(device: torch.device) -> str | None:
@@ -19,7 +41,9 @@ def why_not(device: torch.device) -> str | None:
         triton = importlib.import_module("triton")
     except ImportError as error:
         return f"Triton cannot be imported ({error}); run `pip install triton`"
-    if device.type == "cpu" and triton.knobs.runtime.interpret:
+    if int(triton.__version__.partition(".")[0]) < 3:
+        return f"Triton {triton.__version__} is older than 3.0, which comes with torch 2.4"
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
         return None
     if device.type != "cuda":
         return (
@@ -29,3 +53,21 @@ def why_not(device: torch.device) -> str | None:
     if torch.cuda.get_device_capability(device) < (8, 0):
         return f"{torch.cuda.get_device_name(device)} is older than sm_80"
     return None
+
+
+def build_failure(error: Exception) -> str | None:
+    """Describes an error that Triton raised, or that importing a kernel did. None for any other.
+
+    Triton's compiler, ptxas and the C compiler fail with many classes, so the traceback decides.
+    """
+    if not any(
+        frame.f_globals.get("__name__", "").startswith("triton.")
+        or frame.f_code.co_name == "<module>"
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    ):
+        return None
+    while error.__cause__ is not None and isinstance(error.__cause__, Exception):
+        error = error.__cause__  # one CompilationError wraps another for each nested call
+    cause = (str(error).strip().splitlines() or [""])[-1]
+    version = importlib.import_module("triton").__version__
+    return f"Triton {version} cannot build the kernel ({type(error).__name__}: {cause})"

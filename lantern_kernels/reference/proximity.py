@@ -26,6 +26,17 @@ def _nearest(distances: Tensor, k: int) -> Tensor:
     return found.gather(1, keys.sort(1).indices).int()
 
 
+def as_points(codes: Tensor, norms: Tensor | None) -> Tensor:
+    """Points whose l2 distances order the codes: by angle if `norms` [C] is given.
+
+    Unit vectors order alike under both metrics. A zero code has an infinite norm, and gets an axis
+    of its own, which puts it at a right angle to the rest.
+    """
+    if norms is None:
+        return codes
+    return torch.cat([codes.float() / norms[:, None], (norms == torch.inf)[:, None].float()], 1)
+
+
 def proximity_table(codes: Tensor, k: int) -> Tensor:
     count = len(codes)
     axes = codes.float().T.contiguous()

@@ -65,3 +65,55 @@ def test_moves_that_need_a_missing_page_are_skipped(table, expected, fused_or_re
     table, nodes = (torch.tensor(x, device=device) for x in (table, [[0, 4, 5, 6], [2, 5, 4, -1]]))
     lk.compact_cache(cache, nodes, 0, page_table=table, backend=fused_or_reference)
     assert (cache.cpu() == torch.tensor(expected).view(5, 1, 2, 1)).all()
+
+
+def slots(*shape, device):
+    """A cache [...,S=6,D=1] whose entries are their slots."""
+    return torch.arange(6.0, device=device)[:, None].repeat(*shape, 1, 1)
+
+
+def test_a_list_of_layers_moves_each_tensor_once(fused_or_reference, device):
+    keys, values, wide = (slots(1, heads, device=device) for heads in (2, 2, 3))
+    layers = [(keys, values), (keys[:], values), [wide.half()]]
+    lk.compact_cache(
+        layers, torch.tensor([[0, 2, 3]], device=device), 0, backend=fused_or_reference
+    )
+    for tensor in (keys, values, layers[2][0]):
+        assert (tensor.cpu() == torch.tensor([0, 2, 3, 3, 4, 5])[:, None]).all()
+
+
+@pytest.mark.parametrize(
+    ("prefix", "expected"),
+    [
+        (1, [[0, 1, 3, 3, 4, 5], [0, 1, 4, 3, 4, 5]] * 2),
+        ([0, 2], [[0, 2, 2, 3, 4, 5], [0, 1, 2, 5, 4, 5]] * 2),
+        (
+            [0, 2, 1, 1],
+            [[0, 2, 2, 3, 4, 5], [0, 1, 2, 5, 4, 5], [0, 1, 3, 3, 4, 5], [0, 1, 4, 3, 4, 5]],
+        ),
+    ],
+)
+@pytest.mark.parametrize("paged", [False, True])
+def test_both_halves_of_a_guided_batch_move(prefix, expected, paged, fused_or_reference, device):
+    cache = slots(4, 1, device=device)
+    nodes = torch.tensor([[0, 2], [0, 3]], device=device)
+    prefix = prefix if isinstance(prefix, int) else torch.tensor(prefix, device=device)
+    table = torch.arange(4, device=device)[:, None] if paged else None
+    lk.compact_cache(cache, nodes, prefix, page_table=table, backend=fused_or_reference)
+    assert cache.view(4, 6).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.expand(2, 1, 1, 6, 1),
+        lambda x: x.expand(1, 3, 6, 1),
+        lambda x: x.as_strided((1, 2, 4, 1), (6, 2, 1, 1)),
+    ],
+)
+def test_entries_that_share_memory_are_refused(view, fused_or_reference, device):
+    memory, sound = slots(1, 1, device=device), slots(1, 1, device=device)
+    nodes = torch.tensor([[0, 2, 3]], device=device)
+    with pytest.raises(ValueError, match="cache has entries that share memory"):
+        lk.compact_cache([sound, view(memory)], nodes, 0, backend=fused_or_reference)
+    assert memory.flatten().tolist() == sound.flatten().tolist() == [0, 1, 2, 3, 4, 5]

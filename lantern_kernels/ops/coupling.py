@@ -1,4 +1,4 @@
-"""Jacobi decoding's coupling: redraws guesses as seldom as a new distribution allows. Private."""
+"""Jacobi decoding's coupling: redraws guesses as seldom as a new distribution allows."""
 
 from typing import Any
 
@@ -27,6 +27,7 @@ def couple(
     temperature: Tensor,
     shift: Tensor | None = None,
     fill: Tensor | None = None,
+    *,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Turns each `guess` [B,N], a draw from `q` [B,N,V], into a draw from `p`.
@@ -40,7 +41,9 @@ def couple(
     Returns the new guesses, and the distributions that they follow.
     """
     checks.tensor("p", p, _FLOAT32, layout="[B,N,V]")
-    (batch, nodes, _), device = p.shape, p.device
+    batch, nodes, columns = p.shape
+    device = p.device
+    checks.size("p", "columns", columns, checks.MAX_VOCABULARY)
     checks.tensor("q", q, _FLOAT32, p.shape, device)
     checks.tensor("guess", guess, checks.INDICES, (batch, nodes), device)
     checks.tensor("uniforms", uniforms, _FLOAT32, (batch, nodes, 2), device)

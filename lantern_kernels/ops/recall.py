@@ -1,15 +1,16 @@
-"""The recall drafter's two operations, which reference/recall.py explains. Private: no checks."""
+"""The two operations of `drafting.Recall`, which reference/recall.py explains."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..core import checks
 from ..dispatch import library
 from ..reference import recall as reference
-from ..reference.recall import CHOICES, KEY, Memory, empty_tree
+from ..reference.recall import CHOICES, FIELDS, KEY, Memory, empty_tree
 
-__all__ = ["CHOICES", "Grown", "Memory", "empty_memory", "grow_tree", "remember"]
+MAX_LENGTH = 2**24  # positions are int32 in the memory
 
 
 class Grown(NamedTuple):
@@ -20,7 +21,7 @@ class Grown(NamedTuple):
 
     @property
     def positions(self) -> Tensor:
-        """Of the tokens that the nodes score."""
+        """Of the tokens that the nodes score. Like the other properties, [B,N]."""
         return self.fields[0]
 
     @property
@@ -58,10 +59,34 @@ _remember = library.define(
 )
 
 
+def _check_memory(memory: Memory, nodes: int) -> tuple[int, torch.device]:
+    """Returns its batch and device."""
+    keys, choices, scores = memory
+    checks.tensor("memory.keys", keys, (torch.int32,), layout="[B,8,E]")
+    batch, _, entries = keys.shape
+    checks.tensor("memory.keys", keys, (torch.int32,), (batch, KEY, entries))
+    shape = (batch, entries, CHOICES)
+    checks.tensor("memory.choices", choices, (torch.int32,), shape, keys.device)
+    checks.tensor("memory.scores", scores, (torch.float32,), shape, keys.device)
+    if entries % 16 or not 4 * nodes <= entries <= 4 * checks.MAX_NODES:
+        raise ValueError(f"memory has {entries} entries, so it was not made for {nodes} nodes")
+    if not (keys.is_contiguous() and choices.is_contiguous() and scores.is_contiguous()):
+        raise ValueError("memory must be contiguous")
+    return batch, keys.device
+
+
 def grow_tree(
-    memory: Memory, image: Tensor, count: Tensor, *, length: int, row: int, nodes: int, spine: int,
-    forced: Tensor | None = None, backend: str = "auto",
-) -> Grown:  # fmt: skip
+    memory: Memory,
+    image: Tensor,
+    count: Tensor,
+    *,
+    length: int,
+    row: int,
+    nodes: int,
+    spine: int,
+    forced: Tensor | None = None,
+    backend: str = "auto",
+) -> Grown:
     """Grows `nodes` nodes from the last of the `count` [B] tokens in `image` [B, `length` or more].
 
     A node's candidate children come from the entry at its position with the least mismatch. The
@@ -69,16 +94,34 @@ def grow_tree(
     first. `row` is the tokens in a row of the image, and `forced` [length] the token that each
     position must take, or -1. The tree stops short of the image's last token, which needs no draft.
     """
+    batch, device = _check_memory(memory, nodes)
+    checks.tensor("tokens", image, checks.INDICES, layout="[B,length]")
+    checks.tensor("tokens", image, checks.INDICES, (batch, max(length, image.shape[1])), device)
+    checks.tensor("count", count, checks.INDICES, (batch,), device)
+    if forced is not None:
+        checks.tensor("forced", forced, checks.INDICES, (length,), device)
     return Grown(*_grow(memory, image, count, forced, length, row, nodes, spine, backend))
 
 
 def remember(
-    memory: Memory, tree: Grown, choices: Tensor, scores: Tensor, steps: Tensor | None, *,
+    memory: Memory,
+    tree: Grown,
+    choices: Tensor,
+    scores: Tensor,
+    steps: Tensor | None,
+    *,
     backend: str = "auto",
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Stores each node's `choices` and `scores` [B,N,CHOICES], and returns its entry, [B,N].
 
     The target's pass number `steps` [B] takes the next N entries of the ring. With None they are
     guesses, which replace the last guesses.
     """
-    return _remember(memory, tree.fields, choices, scores, steps, backend)
+    nodes = tree.fields.shape[-1]
+    batch, device = _check_memory(memory, nodes)
+    checks.tensor("tree", tree.fields, (torch.int64,), (FIELDS, batch, nodes), device)
+    checks.tensor("tokens", choices, checks.INDICES, (batch, nodes, CHOICES), device)
+    checks.tensor("scores", scores, (torch.float32,), (batch, nodes, CHOICES), device)
+    if steps is not None:
+        checks.tensor("steps", steps, checks.INDICES, (batch,), device)
+    return _remember(memory, tree.fields.contiguous(), choices, scores, steps, backend)

@@ -1,4 +1,4 @@
-"""Checks on the arguments that say where a request's slots lie in a KV cache."""
+"""Checks on the arguments that say where a request's nodes and slots lie."""
 
 import torch
 from torch import Tensor
@@ -13,6 +13,16 @@ def slot(name: str, value: int | Tensor, batch: int, device: torch.device) -> in
         checks.tensor(name, value, checks.INDICES, (batch,), device)
         return value
     return checks.integer(name, value, 0, MAX_SLOTS)
+
+
+def each_request(
+    name: str, index: Tensor, batch: int, nodes: int | None, device: torch.device
+) -> Tensor:
+    """`index`, which is [N] or [B,N], as [B,N]. None is any N."""
+    checks.tensor(name, index, checks.INDICES, layout="[...,N]")
+    shape = (batch, index.shape[-1] if nodes is None else nodes)
+    checks.tensor(name, index, checks.INDICES, shape[1:] if index.ndim == 1 else shape, device)
+    return index.expand(shape)
 
 
 def heads_first(cache: Tensor, layout: str) -> Tensor:

@@ -23,7 +23,7 @@ def _progress(s: Sizes) -> Progress:
 
 
 def place_nodes(backend: str, tokens: Tensor, depth: Tensor, *progress: Tensor) -> Any:
-    return bookkeeping.place_nodes(tokens, depth, Progress(*progress), 10, backend)
+    return bookkeeping.place_nodes(tokens, depth, Progress(*progress), 10, backend=backend)
 
 
 def _placed(s: Sizes) -> tuple[Tensor, ...]:
@@ -33,7 +33,9 @@ def _placed(s: Sizes) -> tuple[Tensor, ...]:
 def commit(backend: str, packed: Tensor, *progress: Tensor) -> Any:
     batch = len(progress[0])
     bookkeeping.commit(
-        Progress(*progress), Verdict(batch, (len(packed) // batch - 3) // 2, packed), backend
+        Progress(*progress),
+        Verdict(batch, (len(packed) // batch - 3) // 2, packed),
+        backend=backend,
     )
     return progress
 
@@ -46,7 +48,7 @@ def _verdict(s: Sizes) -> tuple[Tensor, ...]:
 
 def couple(backend: str, *inputs: Tensor) -> Any:
     p, q, guess, uniforms, temperature, shift = inputs
-    return coupling.couple(p, q, guess, uniforms, temperature, shift, None, backend)
+    return coupling.couple(p, q, guess, uniforms, temperature, shift, None, backend=backend)
 
 
 def _guesses(s: Sizes) -> tuple[Tensor, ...]:
@@ -56,12 +58,12 @@ def _guesses(s: Sizes) -> tuple[Tensor, ...]:
 
 
 def likeliest(backend: str, probs: Tensor, above: Tensor) -> Any:
-    return drafting.likeliest(probs, above, 4, backend)
+    return drafting.likeliest(probs, above, 4, backend=backend)
 
 
 def gather_inputs(backend: str, *inputs: Tensor) -> Any:
     table, ids, tokens, picks, states, parents = inputs
-    return drafting.gather_inputs(table, ids, tokens, picks, states, parents, backend)
+    return drafting.gather_inputs(table, ids, tokens, picks, states, parents, backend=backend)
 
 
 def _embeddings(s: Sizes) -> tuple[Tensor, ...]:

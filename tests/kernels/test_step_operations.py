@@ -29,7 +29,7 @@ def progress_at(counts, device, length=6):
 def test_place_nodes(fused_or_reference, device):
     tokens = torch.tensor([[0, 3, -1, 99], [5, 1, 2, 4]], dtype=torch.int32, device=device)
     depth = torch.tensor([0, 1, 1, 2], device=device)
-    found = place_nodes(tokens, depth, progress_at([1, 5], device), 8, fused_or_reference)
+    found = place_nodes(tokens, depth, progress_at([1, 5], device), 8, backend=fused_or_reference)
     assert [x.tolist() for x in found] == [
         [[7, 3, -1, 99], [7, 1, 2, -1]],
         [[7, 3, 0, 7]] * 2 + [[7, 1, 2, 4]] * 2,
@@ -43,7 +43,7 @@ def test_commit(fused_or_reference, device):
     fields = [[4, 5, -1] * 3 + [-1] * 3, [0, 2, -1] * 3 + [-1] * 3]
     fields += [[2, 2, 2, 0], [1, 1, 1, 0], [0, 0, 4, 3]]
     packed = torch.tensor([x for field in fields for x in field], device=device)
-    commit(progress, lk.Verdict(4, 3, packed), fused_or_reference)
+    commit(progress, lk.Verdict(4, 3, packed), backend=fused_or_reference)
     assert {name: x.tolist() for name, x in progress._asdict().items()} == {
         "tokens": [[9, 4, 5, 9, 9, 9], [9, 9, 9, 9, 9, 4], [9] * 6, [9] * 6],
         "path": [[9, 0, 2, 9, 9, 9], [9, 9, 9, 9, 9, 0], [9] * 6, [9] * 6],
@@ -107,7 +107,7 @@ def test_likeliest(width, k, fused_or_reference, device):
     probs, above = torch.randint(40, (2, 3, width)) / 64, -torch.rand(2, 3)  # with many ties
     probs[0, 1], probs[1, 0, 1:], above[1, 2] = torch.nan, 0, -torch.inf
     inputs = (scatter(x.to(device), random.Random(k)) for x in (probs, above))
-    tokens, scores = likeliest(*inputs, k, fused_or_reference)
+    tokens, scores = likeliest(*inputs, k, backend=fused_or_reference)
     rows = probs.flatten(0, 1).tolist(), above.flatten().tolist()
     for i, (row, so_far) in enumerate(zip(*rows, strict=True)):
         ids = [x for x in range(width) if row[x] > 0 and so_far > -math.inf]
@@ -125,7 +125,7 @@ def test_gather_inputs(rows, dtype, fused_or_reference, device):
     picks, parents = torch.tensor([2, 0, 1, 9]), torch.tensor([[0, 2, -1, 1], [1, 1, 5, 0]])
     inputs = (table, ids, tokens, picks, states, parents)
     inputs = (scatter(x.to(device), random.Random(rows)) for x in inputs)
-    found = gather_inputs(*inputs, fused_or_reference).cpu()
+    found = gather_inputs(*inputs, backend=fused_or_reference).cpu()
     embedded, above = [[2, 4, 8, 2], [4, 5, 8, 4]], [[0, 2, 0, 1], [1, 1, 2, 0]]
     for row in range(2 * rows):
         expected = torch.cat([table[embedded[row // rows]], states[row, above[row // rows]]], 1)

@@ -15,6 +15,7 @@ from .ops.sample import sample
 from .ops.tree import Tree
 from .ops.uniforms import uniforms
 from .ops.verify import verify
+from .speculator import Speculator, Step
 
 __all__ = [
     "MAX_NODES",
@@ -24,7 +25,9 @@ __all__ = [
     "LanternPP",
     "NoisyVerdict",
     "Rule",
+    "Speculator",
     "Status",
+    "Step",
     "Tree",
     "Verdict",
     "adapters",

@@ -143,7 +143,8 @@ def ninja_file() -> str:
 
 class NinjaBuild(build_ext):
     def build_extensions(self) -> None:
-        folder = Path(self.build_temp)
+        # Only the bindings depend on Python, so installs into several environments share the rest.
+        folder = Path("build", "ninja")
         shutil.copytree("csrc", folder / "csrc", dirs_exist_ok=True)  # no path needs escaping
         (folder / "build.ninja").write_text(ninja_file())
         ninja = shutil.which("ninja")

@@ -2,12 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from .versions import get_proxy_mode, is_compiling
 
 
 def may_read(x: Tensor, *, wait: bool = False) -> bool:
     """True on a CPU, outside any tracer. With `wait`, also on CUDA outside a graph capture."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode() is not None:
+    if is_compiling() or torch.jit.is_tracing() or get_proxy_mode() is not None:
         return False
     if type(x) is not Tensor:  # a fake tensor has no values
         return False

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import triton
 from ..core.mode import may_read
+from ..core.versions import TORCH, is_autocast_enabled, is_compiling
 from . import backends, schema
 
 _LIBRARY = torch.library.Library("lantern_kernels", "DEF")
@@ -59,7 +60,7 @@ def define(
         # No kernel has a gradient or follows autocast, and the back ends must agree.
         device = (args[0][0] if grouped else args[0]).device.type
         with torch.no_grad():
-            if not (device in ("cpu", "cuda") and torch.is_autocast_enabled(device)):
+            if not (device in ("cpu", "cuda") and is_autocast_enabled(device)):
                 return reference(*args)
             with torch.autocast(device, enabled=False):
                 return reference(*args)
@@ -81,7 +82,7 @@ def define(
     def call(*args: Any) -> Any:
         first = args[0][0] if grouped else args[0]
         backend = args[-1]
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             if backend == "auto" and _traced(first):
                 return plain(*args[:-1])
             return run(args[:-1], backend, first.device)
@@ -98,9 +99,11 @@ def define(
     def fake_flat(*flat: Any) -> Any:
         return fake(*schema.unflatten(arguments, iter(flat)))
 
-    _LIBRARY.define(schema.text(reference, mutates))
+    _LIBRARY.define(schema.text(reference, arguments, mutates))
     _LIBRARY.impl(name, run_flat, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"lantern_kernels::{name}", fake_flat, lib=_LIBRARY)
+    # Fake tensors use this too. `register_fake` would read source files, at each import.
+    _LIBRARY.impl(name, fake_flat, "Meta")
+    if TORCH >= (2, 1):
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     registered = getattr(torch.ops.lantern_kernels, name).default
     return call

@@ -10,9 +10,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 _TYPES: dict[Any, str] = {
-    Tensor: "Tensor", Tensor | None: "Tensor?", list[Tensor]: "Tensor[]",
-    int: "SymInt", float: "float", bool: "bool",
-}  # fmt: skip
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    list[Tensor]: "Tensor[]",
+    int: "SymInt",
+    float: "float",
+    bool: "bool",
+}
 _NUMBER_OR_TENSOR: dict[Any, type] = {float | Tensor: float, int | Tensor: int}
 
 
@@ -25,7 +29,7 @@ class Argument(NamedTuple):
 
 def arguments_of(annotated: Any, prefix: str = "") -> tuple[Argument, ...]:
     found = []
-    for name, kind in typing.get_type_hints(annotated).items():
+    for name, kind in annotated.__annotations__.items():
         if name != "return":
             fields = arguments_of(kind, f"{prefix}{name}_") if hasattr(kind, "_fields") else ()
             found.append(Argument(prefix + name, kind, fields, _NUMBER_OR_TENSOR.get(kind)))
@@ -43,10 +47,12 @@ def _declare(arguments: tuple[Argument, ...], mutates: Collection[str]) -> Itera
             yield f"{_TYPES[kind].replace('Tensor', tensor)} {name}"
 
 
-def text(function: Callable[..., Any], mutates: Collection[str]) -> str:
+def text(
+    function: Callable[..., Any], arguments: tuple[Argument, ...], mutates: Collection[str]
+) -> str:
     """With `str backend` last. `mutates` names a NamedTuple's field as "argument_field"."""
-    inputs = ", ".join([*_declare(arguments_of(function), mutates), "str backend"])
-    result = typing.get_type_hints(function)["return"]
+    inputs = ", ".join([*_declare(arguments, mutates), "str backend"])
+    result = function.__annotations__["return"]
     outputs = _TYPES.get(result) or f"({', '.join(_TYPES[x] for x in typing.get_args(result))})"
     return f"{function.__name__}({inputs}) -> {outputs}"
 
@@ -71,6 +77,7 @@ def unflatten(arguments: tuple[Argument, ...], flat: Iterator[Any]) -> list[Any]
         elif argument.number is None:
             values.append(next(flat))
         else:
-            tensor, number = next(flat), next(flat)
+            tensor = next(flat)
+            number = next(flat)
             values.append(number if tensor is None else tensor)
     return values

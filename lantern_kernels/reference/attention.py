@@ -5,8 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.mode import may_read
+from ..core.versions import TORCH
 from .slots import locate, per_request
 from .tree import unpack
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if TORCH >= (2, 1):
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    return F.scaled_dot_product_attention(q * (scale * q.shape[-1] ** 0.5), k, v, mask)
 
 
 def tree_attention(
@@ -21,10 +28,12 @@ def tree_attention(
 ) -> Tensor:
     """k and v are [B,Hkv,S,D], or [pages,Hkv,page size,D] with `pages`. Returns [B,M,H,D]."""
     batch, heads, queries, width = q.shape
-    nodes, used = ancestors.shape[1], k.shape[2] * (1 if pages is None else pages.shape[1])
+    nodes = ancestors.shape[1]
+    used = k.shape[2] * (1 if pages is None else pages.shape[1])
     if batch == 0 or nodes > used:
         return q.new_full((batch, queries, heads, width), torch.nan)
-    root, first = per_request(prefix, q), per_request(start, q)
+    root = per_request(prefix, q)
+    first = per_request(start, q)
     fits = (root >= 0) & (root <= used - nodes)
     root = torch.where(fits, root, 0)
     if not isinstance(prefix, Tensor):
@@ -39,7 +48,8 @@ def tree_attention(
     related = related.gather(2, node.clamp(0, nodes - 1)[:, None].expand(-1, queries, -1))
     seen = filled[:, None] & ((node < 0)[:, None] | related)
     if pages is None:
-        k, v = k[:, :, :used].float(), v[:, :, :used].float()
+        k = k[:, :, :used].float()
+        v = v[:, :, :used].float()
     else:
         page, entry, found = locate(k, pages, slots.expand(batch, -1))
         fits = fits & (found | ~filled).all(1, keepdim=True)
@@ -47,9 +57,12 @@ def tree_attention(
         v = torch.where((found | (node < 0) | (node >= nodes))[:, None, :, None], v, torch.nan)
 
     def attend(k: Tensor, v: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(
-            q.float(), k, v, seen[:, None], scale=scale, enable_gqa=heads != k.shape[1]
-        )
+        # The heads that share a key head go in as one longer run of queries, so that the cache
+        # is not repeated. `enable_gqa` would do the same, from torch 2.5 on.
+        group = heads // k.shape[1]
+        grouped = q.float().reshape(batch, k.shape[1], group * queries, width)
+        mask = seen[:, None].repeat(1, 1, group, 1)
+        return _attention(grouped, k, v, mask, scale).reshape(q.shape)
 
     # An unused slot may hold NaN, which a weight of 0 would not remove. Clearing those slots
     # copies the cache, so a CPU first looks whether it must.

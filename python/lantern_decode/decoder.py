@@ -1,9 +1,12 @@
 """The public face of the engine."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import secrets
 import threading
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,23 +14,29 @@ import numpy as np
 import torch
 
 import lantern_kernels as lk
-from lantern_kernels.core import checks
 
 from . import drafters
+from .engine import autotune
 from .engine import request as requests
+from .engine.autotune import Choice, Tuner
 from .engine.drafter import Drafter
+from .engine.loop import Loop, size_class
+from .engine.memory import default_batch_size
 from .engine.own_rule import OwnRule
-from .engine.request import Request
-from .engine.result import Result
+from .engine.request import Job, Request
+from .engine.result import Result, failure, finished
 from .engine.runner import Runner
-from .engine.scheduler import Job, Scheduler, failure
-from .engine.step import Method
-from .engine.tuner import Choice, Tuner
+from .errors import BadType, BadValue
+from .method import Method
 from .models.base import ImageModel, Prompt
 from .models.eagle import Eagle
 
 Seed = int | Sequence[int] | None
 Progress = Callable[[int], object]
+
+_MOST_IMAGES = 2**16  # in a batch
+_MOST_STEPS = 32  # between two looks at a stream's batch, so that progress shows
+_SEED_COUNT = "seed must be one 64-bit integer, or one for each prompt"
 
 
 class _Read(NamedTuple):
@@ -40,22 +49,15 @@ def _silent(tokens: int) -> None:
     return
 
 
-def _uncompiled(module: Any) -> Any:
-    """The module inside `torch.compile`'s wrapper. The step is fused already."""
-    return getattr(module, "_orig_mod", module)
-
-
-def _check_rule(rule: object, model: ImageModel) -> None:
-    if not isinstance(rule, lk.Rule):
-        if isinstance(rule, type) or not callable(rule):
-            raise TypeError(f"rule must be a rule such as Exact(), or a function, not {rule!r}")
-        return
-    pooling = rule._pooling(1, model.device)
-    table = pooling.neighbors
-    if table is not None and (len(table) not in (model.codes, model.vocabulary) or pooling.offset):
-        raise ValueError(
-            f"the rule's table has {len(table):,} rows at offset {pooling.offset}, and this model "
-            f"needs {model.codes:,} at offset 0; build it with proximity_table(model.codebook(), k)"
+def _warn_of(method: Method) -> None:
+    """Both need the draft to be asked for. As defaults, `Method.checked` refuses them."""
+    if method.rule != "exact" and method.nodes == 1:
+        warnings.warn("with 1 node there are no drafts, so the rule has no effect", stacklevel=3)
+    elif method.rule_name == "lantern" and method.kind.sampled:
+        warnings.warn(
+            f"the {method.draft} draft samples its drafts, so the lantern rule distorts far more "
+            "than its delta suggests; the bounded rule (BoundedTV) keeps within delta",
+            stacklevel=3,
         )
 
 
@@ -63,17 +65,10 @@ class Decoder:
     """Generates images from `model`. The defaults are lossless. Threads may share a decoder.
 
     Args:
-        drafter: a network from `load_drafter`.
-        draft: one of the names in docs/drafts.md, or your own `Drafter`. The default is "recall"
-            under the exact rule.
-        nodes: the size of a step's tree, the root included, so 1 is plain decoding. "auto" times
-            a few sizes and takes the fastest; a named "jacobi" or "dynamic" has its usual size.
-        rule: from `lantern_kernels`, with a table from `proximity_table(model.codebook(), k)`, or
-            your own function.
+        drafter: a trained drafter, from `load_drafter`.
+        method: the draft, the rule and their settings.
+        draft, nodes, rule, tree, window, depth, beam: `Method`'s, in place of `method`.
         cfg_scale, top_k: by default the model's, which docs/models.md lists.
-        tree: the static tree, as Medusa's and EAGLE's lists of child ranks.
-        window: Jacobi's drafts a step, by default 32.
-        depth, beam: the dynamic tree's levels and the nodes expanded in each, by default 5 and 10.
         log_probs: whether results hold their tokens' log-probabilities.
     """
 
@@ -82,9 +77,10 @@ class Decoder:
         model: ImageModel,
         drafter: Eagle | None = None,
         *,
+        method: Method | None = None,
         draft: str | Drafter | None = None,
         nodes: int | str = "auto",
-        rule: lk.Rule | OwnRule | None = None,
+        rule: str | lk.Rule | OwnRule | None = None,
         cfg_scale: float | None = None,
         temperature: float = 1.0,
         top_k: int | None = None,
@@ -95,21 +91,33 @@ class Decoder:
         beam: int | None = None,
         log_probs: bool = False,
     ) -> None:
-        model, drafter = _uncompiled(model), _uncompiled(drafter)
         if not isinstance(model, ImageModel):
-            raise TypeError(f"model must come from load_model, not be a {type(model).__name__}")
-        rule = lk.Exact() if rule is None else rule
-        _check_rule(rule, model)
-        shapes = drafters.Shapes(nodes, tree, window, depth, beam)
-        self.draft, sizes = drafters.choose(model, drafter, rule, draft, shapes)
-        self._model = model
-        self._methods = {size: Method(one, rule, log_probs) for size, one in sizes.items()}
+            raise BadType(f"model must be an ImageModel, not a {type(model).__name__}")
+        settings: dict[str, Any] = {"draft": draft, "rule": rule, "nodes": nodes, "tree": tree}
+        by_keywords = Method(window=window, depth=depth, beam=beam, **settings)
+        if method is None:
+            method = by_keywords
+        elif not isinstance(method, Method) or by_keywords != Method():
+            raise BadType("give a Method as method, or its settings as keywords, and not both")
+        if drafter is None and method.drafter is not None:
+            raise BadValue("the method has a trained drafter, so give the decoder that drafter")
+        if drafter is not None and method.drafter is None:
+            method = dataclasses.replace(method, drafter="trained")
+        self.method = method.checked()
+        self.draft = self.method.draft_name
+        _warn_of(self.method)
+
         given = {"cfg_scale": cfg_scale, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         usual = {"cfg_scale": model.cfg_scale, "temperature": 1, "top_k": model.top_k, "top_p": 1}
         self._sampling = usual | requests.check_sampling(given)
-        self._tuners: dict[object, Tuner] = {}
-        self._runner: Runner | None = None  # the one that the last stream left
+        self._model = model
+        self._eagle = drafter
+        self._log_probs = log_probs
         self._lock = threading.RLock()
+        self._weights: object = None
+        self._follow_the_weights()
+        if not isinstance(self.method.draft, str):
+            drafters.build(model, drafter, self.method)  # a broken one is refused at once
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy builds its own cache and graphs."""
@@ -118,58 +126,98 @@ class Decoder:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=threading.RLock())
 
+    def _follow_the_weights(self) -> None:
+        """After `model.to`, the cache, the graphs, the timings and the table are out of date."""
+        if self._eagle is not None:
+            drafters.check_draft_model(self._eagle, self._model)
+        parameters = [*self._model.parameters(), *(self._eagle.parameters() if self._eagle else ())]
+        weights = (self._model.dtype, self._model.device, [x.data_ptr() for x in parameters])
+        if weights != self._weights:
+            self._rule = self.method.resolved(self._model, 1).build_rule(self._model)
+            self._tuners: dict[int, Tuner] = {}
+            self._runner: Runner | None = None  # the one that the last call left
+            self._weights = weights
+
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         """The engine runs alike whatever modes the caller is in. Never held across a yield."""
         device = self._model.device.type
         if device == "meta":
-            raise ValueError("the model is on the meta device, which holds no weights")
+            raise BadValue("the model is on the meta device, which holds no weights")
         autocast = torch.autocast(device, enabled=False)
         with self._lock, torch.inference_mode(), autocast:
             yield
 
+    def _new_runner(self, method: Method) -> Runner:
+        build = functools.partial(drafters.build, self._model, self._eagle)
+        return Runner(self._model, method, build, self._rule, self._log_probs)
+
     @contextlib.contextmanager
-    def _scheduler(self, batch_size: int) -> Iterator[Scheduler]:
-        """A stream borrows the idle runner, so streams that overlap never share a cache."""
+    def _loop(self, batch_size: int, *, varies: bool = False) -> Iterator[Loop]:
+        """It borrows the idle runner, so calls that overlap never share a cache.
+
+        With `varies`, the batch may run at any size up to `batch_size`.
+        """
         with self._lock:
-            scheduler = Scheduler(
-                self._model, self._methods, batch_size, self._runner, self._tuners
-            )
+            self._follow_the_weights()
+            weights = self._weights
+            method = self.method.resolved(self._model, batch_size)
+            timed = method.draft == "recall" and method.nodes is None
+            if timed and not varies and size_class(batch_size) in self._tuners:
+                method = self._tuners[size_class(batch_size)].largest  # less memory is faster
+            elif timed:
+                method = autotune.candidates(method, self._model, 1 if varies else batch_size)[-1]
+            runner = self._runner
             self._runner = None
+            if runner is None or runner.method != method:
+                runner = self._new_runner(method)
         try:
-            yield scheduler
+            yield Loop(runner, batch_size, self._tuners if timed else None)
         finally:
-            self._runner = scheduler.runner
+            if self._weights is weights:
+                self._runner = runner
+
+    def _batch_size(self, given: int | None) -> int:
+        if given is None:
+            return default_batch_size(self._model)
+        return requests.integer("batch_size", given, 1, _MOST_IMAGES)
+
+    def _job_maker(self, seed: Seed) -> Callable[[int, Prompt | Request], Job]:
+        seeds = np.asarray(secrets.randbits(62) if seed is None else seed, dtype=object).tolist()
+        if not isinstance(seeds, list):
+            requests.check_seed(seeds)
+
+        def job(number: int, item: Prompt | Request) -> Job:
+            if isinstance(seeds, list) and number >= len(seeds):
+                raise BadValue(_SEED_COUNT)
+            seed = seeds[number] if isinstance(seeds, list) else seeds + number
+            request = item if isinstance(item, Request) else Request(item)
+            return Job(number, requests.complete(request, self._sampling | {"seed": seed}))
+
+        return job
 
     def _jobs(self, given: Iterable[Prompt | Request], seed: Seed) -> Iterator[Job]:
         if isinstance(given, (str, Request)) or not isinstance(given, Iterable):
-            raise TypeError(f"prompts must be a list, such as [{given!r}]")
-        listed = np.asarray(secrets.randbits(62) if seed is None else seed, dtype=object).tolist()
-        many = isinstance(listed, list)
-        seeds = iter(listed) if many else itertools.count(requests.check_seed(listed))
+            raise BadType(f"prompts must be a list, such as [{given!r}]")
+        return itertools.starmap(self._job_maker(seed), enumerate(given))
 
-        def job(number: int, item: Prompt | Request) -> Job:
-            if many and number >= len(listed):
-                raise ValueError("seed must be one 64-bit integer, or one for each prompt")
-            request = item if isinstance(item, Request) else Request(item)
-            defaults = self._sampling | {"seed": requests.check_seed(next(seeds))}
-            return Job(number, requests.complete(request, defaults))
-
-        return itertools.starmap(job, enumerate(given))
-
-    def _without_decoding(self, job: Job) -> Result | None:
-        """The result of a request that is invalid, or whose prefix is a whole image."""
+    def _refusal(self, job: Job) -> Result | None:
         try:
             with self._lock:  # this may load a text encoder
                 requests.check(job.request, self._model)
-        except ValueError as error:
-            return failure(job, str(error))
-        kept, (number, request) = requests.kept_tokens(job.request), job
-        if len(kept) < self._model.length:
-            return None
-        assert request.seed is not None
-        log_probs: list[float] | None = [] if self._methods[max(self._methods)].log_probs else None
-        return Result(request.prompt, request.seed, kept, 0, 0, self._model, number, [], log_probs)
+        except requests.ENVIRONMENT_ERRORS:
+            raise
+        except Exception as error:
+            return failure(job, error)
+        return None
+
+    def _without_decoding(self, job: Job) -> Result | None:
+        """The result of a request that is invalid, or whose prefix is a whole image."""
+        refusal = self._refusal(job)
+        kept = requests.kept_tokens(job.request)
+        if refusal or len(kept) < self._model.length:
+            return refusal
+        return finished(job, self._model, kept, [], 0, [] if self._log_probs else None)
 
     def _read(
         self, jobs: Iterator[Job], count: int, progress: Progress
@@ -191,29 +239,30 @@ class Decoder:
         return _Read(taken, more=True)
 
     def _run(self, jobs: Iterator[Job], batch_size: int, progress: Progress) -> Iterator[Result]:
-        read = _Read([], more=True)
-        with self._scheduler(batch_size) as scheduler:
-            while read.more or scheduler.busy:
-                arrived: list[Job] = []
-                if read.more and scheduler.wants_jobs:
-                    read = yield from self._read(jobs, batch_size, progress)
-                    arrived = read.jobs
-                with self._working():  # at one go, so that two streams never both calibrate
-                    scheduler.add(arrived)
-                    scheduler.seat()
-                    if not scheduler.busy or (read.more and scheduler.wants_jobs):
-                        continue
-                    finished, tokens = scheduler.advance()
+        arrived, more, error = yield from self._read(jobs, batch_size, progress)
+        batch_size = len(arrived)  # fewer only if they are all
+        with self._loop(max(1, batch_size)) as loop:
+            while arrived or loop.scheduler.busy:
+                with self._working():
+                    results = loop.add(arrived)
+                    tokens = len(results) * self._model.length
+                    if loop.scheduler.busy and not (more and loop.scheduler.wants_jobs):
+                        done, new = loop.advance(_MOST_STEPS, tune_for=batch_size)
+                        results += done
+                        tokens += new
                 progress(tokens)
-                yield from finished
-        if read.error is not None:
-            raise read.error
+                yield from results
+                arrived = []
+                if more and loop.scheduler.wants_jobs:
+                    arrived, more, error = yield from self._read(jobs, batch_size, progress)
+        if error is not None:
+            raise error
 
     def stream(
         self,
         requests: Iterable[Prompt | Request],
         *,
-        batch_size: int = 8,
+        batch_size: int | None = None,
         seed: Seed = 0,
         progress: Progress | None = None,
     ) -> Iterator[Result]:
@@ -221,57 +270,59 @@ class Decoder:
 
         A request that is invalid or faults gives a result with an `error`, and the others go on.
         Request i has its own seed, or else `seed` + i, or `seed[i]`; None draws one at random.
+        `batch_size` is by default 8, or what fits the device's total memory if that is less.
         `progress` is called with each count of new tokens.
         """
-        return self._run(
-            self._jobs(requests, seed), _check_batch_size(batch_size), progress or _silent
-        )
+        jobs = self._jobs(requests, seed)
+        return self._run(jobs, self._batch_size(batch_size), progress or _silent)
 
     def generate(
         self,
         prompts: Iterable[Prompt | Request],
         *,
         seed: Seed = 0,
-        batch_size: int = 8,
+        batch_size: int | None = None,
         progress: Progress | None = None,
     ) -> list[Result]:
         """`stream`'s results in the order of `prompts`. An error in one raises ValueError."""
-        jobs, results = self._checked(prompts, seed), []
+        jobs = self._checked(prompts, seed)
         if np.asarray(seed, dtype=object).shape not in ((), (len(jobs),)):
-            raise ValueError("seed must be one 64-bit integer, or one for each prompt")
-        for result in self._run(iter(jobs), _check_batch_size(batch_size), progress or _silent):
+            raise BadValue(_SEED_COUNT)
+        results = []
+        for result in self._run(iter(jobs), self._batch_size(batch_size), progress or _silent):
             if result.error is not None:
-                raise ValueError(result.error)
+                raise BadValue(result.error)
             results.append(result)
         return sorted(results, key=lambda result: result.index)
 
     def _checked(self, prompts: Iterable[Prompt | Request], seed: Seed) -> list[Job]:
         jobs = list(self._jobs(prompts, seed))
-        with self._lock:
-            for job in jobs:
-                requests.check(job.request, self._model)
+        if refusal := next(filter(None, map(self._refusal, jobs)), None):
+            raise BadValue(refusal.error)
         return jobs
 
     def calibrate(self, prompts: Iterable[Prompt | Request]) -> Choice | None:
-        """What `nodes="auto"` takes for a batch like `prompts`; None if the size is fixed.
+        """Times the sizes of tree on a batch like `prompts`; None if the size was given.
 
-        Returns `nodes`, the expected `tokens_a_step` and `gain` over plain decoding, and whether
-        the trained drafter is used, `network`. Otherwise the first stream calibrates by itself.
+        Returns the fastest's `nodes`, its expected `tokens_a_step` and `gain` over plain decoding,
+        and whether it uses the trained drafter, `network`. "auto" takes that size only where no
+        size can show in the image. Elsewhere, give it as `nodes`.
         """
-        if len(self._methods) == 1:
+        if self.method.nodes is not None or "nodes" not in self.method.kind.reads:
             return None
-        length = self._model.length
-        jobs = [
-            j for j in self._checked(prompts, 0) if len(requests.kept_tokens(j.request)) < length
-        ]
+        jobs = [job for job in self._checked(prompts, 0) if not self._without_decoding(job)]
         if not jobs:
-            raise ValueError("calibrating needs at least one image to draw")
-        with self._scheduler(len(jobs)) as scheduler, self._working():
-            scheduler.add(jobs)
-            scheduler.seat()
-        assert scheduler.tuner is not None
-        return scheduler.tuner.expect(scheduler.tuner.size)
-
-
-def _check_batch_size(batch_size: int) -> int:
-    return checks.integer("batch_size", requests.whole(batch_size), 1)
+            raise BadValue("calibrating needs at least one image to draw")
+        with self._working():
+            self._follow_the_weights()
+            if size_class(len(jobs)) not in self._tuners:
+                self._runner = None  # the device may not hold two caches
+                method = self.method.resolved(self._model, len(jobs))
+                largest = autotune.candidates(method, self._model, len(jobs))[-1]
+                loop = Loop(self._new_runner(largest), len(jobs), self._tuners)
+                if failed := loop.add(jobs):
+                    raise BadValue(failed[0].error)
+                loop.scheduler.admit()
+                loop.tuner(len(jobs))
+            tuner = self._tuners[size_class(len(jobs))]
+        return tuner.expect(tuner.method)

@@ -5,6 +5,7 @@ import torch
 
 import lantern_decode as ld
 from lantern_decode import demo
+from lantern_decode.drafters.corrected import Corrected
 from lantern_decode.engine import step
 from lantern_decode.models.eagle import read_sequence
 from support.models import drafter_for, llamagen, logits_without_a_cache
@@ -37,14 +38,14 @@ def drafts_of(decoder, prompt, monkeypatch):
     """For each step: the image so far, the tokens on the path to each node, and the draft."""
     seen, verify = [], step._verify
 
-    def watch(batch, method, draft, *rest):
+    def watch(batch, drafter, rule, draft, *rest):
         tokens, parents = draft.tokens[0].tolist(), draft.tree.parents.flatten().tolist()
         paths = [[]]
         for token, parent in zip(tokens[1:], parents[1:], strict=True):
             paths.append([*paths[parent], token])
         if len(tokens) > 1:
             seen.append((batch.tokens[0, : batch.count[0]].tolist(), paths, draft))
-        return verify(batch, method, draft, *rest)
+        return verify(batch, drafter, rule, draft, *rest)
 
     monkeypatch.setattr(step, "_verify", watch)
     decoder.generate([prompt], seed=4)
@@ -84,8 +85,9 @@ def test_the_dynamic_tree_is_a_plain_beam_searchs(tiny, monkeypatch):
 def test_where_the_context_has_not_changed_the_correction_is_exact(tiny, monkeypatch):
     """The network's error at a node is added back in full, which gives the model's own state."""
     model, network, prompt = tiny
-    decoder = ld.Decoder(model, network, draft="corrected", nodes=4, cfg_scale=2)
-    drafter, checked = decoder._methods[4, True].drafter, []
+    drafter = Corrected(model, network, 4)
+    decoder = ld.Decoder(model, draft=drafter, cfg_scale=2)
+    checked = []
     observe = drafter.observe
 
     def stay(batch, scored):

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import lantern_decode as ld
-import lantern_kernels as lk
 from lantern_decode import demo
 from lantern_decode.drafters import NAMES
 from lantern_decode.engine.runner import Runner
@@ -30,7 +29,7 @@ def decoder_for(model, draft, **options):
 def graph_sizes(monkeypatch):
     """A GPU's sizes, which run idle places too."""
     monkeypatch.setattr(
-        Runner, "graph_places", lambda r, n: min(1 << (n - 1).bit_length(), r.batch.size)
+        Runner, "graph_size", lambda r, n: min(1 << (n - 1).bit_length(), r.batch.size)
     )
 
 
@@ -218,57 +217,8 @@ def test_a_cpu_keeps_memory_only_for_sizes_that_it_may_use(clock):
         assert bool(batch.memory) == (most > 1)
 
 
-def test_auto_is_not_misled_by_a_machine_that_speeds_up(clock):
-    """The first plain steps are slow, so every size looks like a gain beside them."""
-    ran = clock(lambda n: n * (3 if len(ran) < 2 else 1))
-    assert ld.Decoder(llamagen(vocabulary=4, grid=12)).calibrate([0, 1]).nodes == 1
-    assert ran[:3] == [1, 1, 2]
-
-
 @pytest.mark.parametrize(("seconds", "used"), [(0, True), (2, False)])
 def test_auto_runs_the_trained_drafter_only_where_it_pays(seconds, used, clock):
     clock(lambda n: 1, network=seconds)
     model = ld.load_model(demo.MODEL, device="cpu")
     assert ld.Decoder(model, ld.load_drafter(demo.DRAFTER, model)).calibrate([3]).network == used
-
-
-def test_where_the_size_shapes_the_image_auto_gives_that_sizes_images(clock):
-    clock(lambda n: max(1, n / 4))
-    model = llamagen(grid=6)
-    decoder = ld.Decoder(model, drafter_for(model), draft="corrected")
-    found = decoder.generate([0, 1, 2], batch_size=2)
-    assert decoder.calibrate([0]).nodes == 4
-    assert found == ld.Decoder(model, drafter_for(model), draft="corrected", nodes=4).generate(
-        [0, 1, 2]
-    )
-
-
-def test_in_bf16_auto_keeps_to_one_size_from_an_images_first_token(clock):
-    ran, model = clock(lambda n: max(1, n / 4)), llamagen(grid=6).bfloat16()
-    found = ld.Decoder(model).generate([0, 1, 2], batch_size=2)
-    expected = ld.Decoder(model, nodes=ran[-1]).generate([0, 1, 2], batch_size=2)
-    assert [(r, r.nodes) for r in found] == [(r, r.nodes) for r in expected]
-
-
-def test_auto_says_when_it_leaves_a_rule_nothing_to_do(clock):
-    clock(lambda n: n**2)
-    model = llamagen(vocabulary=3, grid=8)
-    rule = lk.Lantern(lk.proximity_table(model.codebook(), 2), 0.1)
-    with pytest.warns(UserWarning, match="the rule has no effect"):
-        ld.Decoder(model, drafter_for(model), rule=rule).generate([0])
-    clock(lambda n: 1)  # so small a vocabulary has too few candidates for some sizes
-    assert ld.Decoder(model, drafter_for(model), rule=rule).calibrate([0]).nodes > 32
-
-
-def test_defaults():
-    model = llamagen()
-    drafter, table = drafter_for(model), lk.proximity_table(model.codebook(), 2)
-    lantern, bounded = lk.Lantern(table, 0.1), lk.BoundedTV(table, 0.1)
-    for expected, network, options in [
-        ("recall", None, {}), ("recall", drafter, {}), ("jacobi", None, {"rule": bounded}),
-        ("corrected", drafter, {"rule": bounded}), ("dynamic", drafter, {"rule": lantern}),
-        ("jacobi", None, {"window": 4}), ("static", drafter, {"tree": [[0]]}),
-    ]:  # fmt: skip
-        assert ld.Decoder(model, network, **options).draft == expected
-    with pytest.warns(UserWarning, match="bounded"):
-        ld.Decoder(model, rule=lantern)

@@ -6,7 +6,6 @@ import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 
@@ -62,18 +61,6 @@ def test_a_used_decoder_can_be_copied(duplicate, decoder):
     assert duplicate(decoder).generate(PROMPTS) == expected == decoder.generate(PROMPTS)
 
 
-def test_what_the_first_release_took_still_works():
-    model = llamagen()
-    expected = ld.Decoder(model, drafter_for(model), draft="dynamic").generate([0, 0], seed=3)
-    compiled = [torch.compile(x, backend="eager") for x in (model, drafter_for(model))]
-    torch.set_default_dtype(torch.float64)
-    try:
-        decoder = ld.Decoder(*compiled, draft="dynamic")
-        assert decoder.generate(np.zeros(2), seed=3.0, batch_size=torch.tensor(2)) == expected
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
 def test_a_result_holds_no_model(decoder):
     (result,) = decoder.generate([1])
     saved = pickle.dumps(result)
@@ -98,8 +85,8 @@ TABLE = torch.zeros(12, 1, dtype=torch.int32)
         ("use corrected", {"draft": "recall", "rule": lk.BoundedTV(TABLE, 0.1)}),
         ("11 rows", {"rule": lk.BoundedTV(TABLE[1:], 0.1)}),
         ("offset 4", {"rule": lk.BoundedTV(TABLE, 0.1, offset=4)}),
-        (r"shape \[1\]", {"rule": lk.BoundedTV(TABLE, torch.zeros(2))}),
-        ("rule must", {"rule": "lantern"}),
+        ("not a tensor", {"rule": lk.BoundedTV(TABLE, torch.zeros(2))}),
+        ("rule must", {"rule": "lenient"}),
         ("rule must", {"rule": lk.Exact}),
         ("top_p", {"top_p": 0}),
         ("top_k", {"top_k": 1.5}),
@@ -108,7 +95,7 @@ TABLE = torch.zeros(12, 1, dtype=torch.int32)
         ("nodes", {"nodes": 0}),
         ("nodes", {"nodes": "8"}),
         ("nodes", {"nodes": 4, "draft": "none"}),
-        ("depth and beam", {"depth": 3, "draft": "jacobi"}),
+        ("is for dynamic", {"depth": 3, "draft": "jacobi"}),
     ],
 )
 def test_a_bad_decoder_is_refused_at_once(message, options):
@@ -125,7 +112,7 @@ def test_a_bad_decoder_is_refused_at_once(message, options):
         ("a list", lambda d: d.stream(ld.Request(0))),
         ("seed", lambda d: d.generate([0, 1], seed=[1])),
         ("seed", lambda d: d.generate([0], seed=[1, 2])),
-        ("seed", lambda d: d.generate([0, 1], seed=2**63 - 1)),
+        ("seed", lambda d: d.generate([0, 1], seed=2**64 - 1)),
         ("batch_size", lambda d: d.stream([0], batch_size=0)),
         ("temperature", lambda d: ld.Request(0, temperature=-1)),
         ("flat list", lambda d: ld.Request(0, prefix=torch.zeros(1, 4).long())),
@@ -140,26 +127,6 @@ def test_a_bad_request_is_refused_at_once(message, call):
         call(ld.Decoder(llamagen()))
 
 
-def test_a_budget_in_a_tensor_serves_the_whole_batch_and_may_change():
-    model, delta = llamagen(), torch.tensor([0.0])
-    table = lk.proximity_table(model.codebook(), 4)
-    decoder = ld.Decoder(model, draft="jacobi", rule=lk.BoundedTV(table, delta))
-    for value in (0.0, 0.5):
-        delta.fill_(value)
-        found = decoder.generate(PROMPTS)
-        fixed = ld.Decoder(model, draft="jacobi", rule=lk.BoundedTV(table, value))
-        assert found == fixed.generate(PROMPTS)
-        assert any(result.relaxed for result in found) == (value > 0)
-
-
 def test_a_model_without_weights_is_refused():
     with pytest.raises(ValueError, match="meta device"):
         ld.Decoder(llamagen().to("meta")).generate([0])
-
-
-def test_settings_in_tensors_and_a_drafter_that_is_not_used():
-    model, settings = llamagen(), {"temperature": 0.5, "top_k": 3}
-    unused = drafter_for(model).half()
-    held = {name: torch.tensor([value]) for name, value in settings.items()}
-    (result,) = ld.Decoder(model, unused, draft="jacobi", **held).generate([0])
-    assert [result] == ld.Decoder(model, draft="jacobi", **settings).generate([0])

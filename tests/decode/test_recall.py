@@ -10,7 +10,8 @@ import torch
 
 import lantern_decode as ld
 from lantern_decode import demo
-from lantern_decode.drafters.recall import make_recall
+from lantern_decode.drafters.recall import TrainedRecall
+from lantern_decode.engine.autotune import candidates
 from lantern_decode.engine.runner import Runner
 from support import families, noise
 from support.models import drafter_for, llamagen, logits_without_a_cache
@@ -59,13 +60,13 @@ def test_a_seed_gives_the_same_tokens_however_it_is_drafted(
 def test_changing_sizes_and_ruined_memory_cost_only_steps(trained, plain, monkeypatch):
     rng, step = random.Random(0), Runner.step
 
-    def erratic(self, images, _):
+    def erratic(self, images, _, steps=1):
         for name, held in self.batch.memory.items() if rng.random() < 0.2 else ():
             if held.is_floating_point():
                 held[torch.rand(held.shape) < 0.1] = rng.choice([torch.nan, -torch.inf, 1e30])
             elif name in ("keys", "choices"):
                 held.random_(-1, 64)
-        step(self, images, rng.choice([size for size in self.methods if size.nodes < 64]))
+        step(self, images, rng.choice(candidates(self.method, self.model, images=4)))
 
     torch.manual_seed(0)
     monkeypatch.setattr(Runner, "step", erratic)
@@ -83,7 +84,7 @@ def test_tokens_a_step(network, floor, trained):
 def test_the_networks_cache_holds_the_accepted_path():
     """It is what reading the finished image in one pass would give."""
     model, caches = llamagen(vocabulary=3, grid=5), []
-    drafter = make_recall(model, drafter_for(model), 9)
+    drafter = TrainedRecall(model, drafter_for(model), 9)
     observe = drafter.observe
 
     def watch(batch, scored):

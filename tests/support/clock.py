@@ -2,7 +2,7 @@
 
 import pytest
 
-from lantern_decode.engine import tuner
+from lantern_decode.engine import loop
 from lantern_decode.engine.runner import Runner
 
 
@@ -12,17 +12,21 @@ def clock(monkeypatch):
 
     After `clock(cost)`, a step of n nodes takes cost(n) seconds. It returns the sizes that run.
     """
-    now, ran, step = [0.0], [], Runner.step
+    now = [0.0]
+    ran = []
+    step = Runner.step
 
     def start(cost, network=0):
-        def timed(runner, images, size):
-            now[0] += cost(size.nodes) + network * size.network
-            ran.append(size.nodes)
-            step(runner, images, size)
+        def timed(runner, images, method, steps=1):
+            nodes = runner.drafter(method).nodes
+            for _ in range(steps):
+                now[0] += cost(nodes) + network * (method.drafter is not None)
+                ran.append(nodes)
+                step(runner, images, method)
 
         monkeypatch.setattr(Runner, "step", timed)
         return ran
 
-    monkeypatch.setattr(tuner, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(loop, "perf_counter", lambda: now[0])
     start(lambda nodes: max(1, nodes / 4))
     return start

@@ -51,7 +51,7 @@ class Corrected(Jacobi):
     def begin(self, batch: Batch, prefix: Prefix, states: Tensor) -> None:
         super().begin(batch, prefix, states)
         self.network.begin(batch, prefix, states)
-        newest = batch.guidance.by_place(states[:, -1:])
+        newest = batch.guidance.by_request(states[:, -1:])
         batch.memory["before"].copy_(newest)
         batch.memory["past_states"].copy_(newest)
 
@@ -60,7 +60,7 @@ class Corrected(Jacobi):
         order = self.tree.depth
         inputs = self.network.inputs(tokens, order, before.flatten(0, 1), order)
         guesses = self.network.run(batch, self.tree, batch.root.flatten() - 1, inputs)
-        return batch.guidance.by_place(guesses)
+        return batch.guidance.by_request(guesses)
 
     def propose(self, batch: Batch, uniforms: Tensor) -> Draft:
         nodes, memory = self.nodes, batch.memory
@@ -82,7 +82,7 @@ class Corrected(Jacobi):
     def observe(self, batch: Batch, scored: Scored) -> None:
         nodes, memory, order = self.nodes, batch.memory, self.tree.depth
         tokens = scored.draft.tokens
-        states, before = batch.guidance.by_place(scored.states), memory["before"][:, :, :nodes]
+        states, before = batch.guidance.by_request(scored.states), memory["before"][:, :, :nodes]
         # This pass also leaves the accepted nodes in the network's cache, with their true inputs.
         parents = torch.cat([before[:, :, :1], states[:, :, :-1]], 2)
         error = states - self._read(batch, tokens, parents)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 import lantern_kernels as lk
-from lantern_kernels.core import checks
 from lantern_kernels.drafting import likeliest
 
 from ..engine.batch import Batch
@@ -23,8 +22,6 @@ class Dynamic(EagleTree):
     def __init__(self, model: ImageModel, eagle: Eagle, nodes: int, depth: int, beam: int) -> None:
         depth, beam = min(depth, nodes - 1), min(beam, model.vocabulary, nodes - 1)
         expanded = 1 + (depth - 1) * beam
-        if expanded > checks.MAX_NODES:
-            raise ValueError(f"(depth - 1) times beam must be below {checks.MAX_NODES}")
         super().__init__(model, eagle, depth, expanded)
         level = torch.tensor(
             [0] + [1] * beam + [n for n in range(2, depth + 1) for _ in range(beam**2)]

@@ -10,7 +10,7 @@ from ..engine import cache
 from ..engine.batch import Batch
 from ..engine.drafter import Drafter, Scored
 from ..models.base import Context, ImageModel, Prefix
-from ..models.eagle import Eagle, read_sequence
+from ..models.eagle import Eagle, drafter_ids, drafter_start, read_sequence
 
 
 def spread(index: Tensor, like: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ class Network:
 
     def __init__(self, model: ImageModel, eagle: Eagle) -> None:
         self.eagle, self.rotary = eagle, model.rotary
-        self.ids = model.drafter_ids(torch.arange(model.vocabulary, device=model.device))
+        self.ids = drafter_ids(model, torch.arange(model.vocabulary, device=model.device))
 
     def allocate(self, batch: Batch, nodes: int) -> dict[str, Tensor]:
         """Its part of a drafter's memory, for trees of up to `nodes`."""
@@ -42,7 +42,7 @@ class Network:
     def begin(self, batch: Batch, prefix: Prefix, states: Tensor) -> Tensor:
         """Reads up to `batch.last`, and returns its guess of the state there, [R,width]."""
         memory, guidance = batch.memory, batch.guidance
-        memory["network_start"].copy_(guidance.by_place(prefix.drafter_start))
+        memory["network_start"].copy_(guidance.by_request(drafter_start(batch.model, prefix)))
         memory["network_shift"].copy_(batch.shift + 1)
         tokens = guidance.each_row(batch.tokens[:, : states.shape[1] - prefix.embeds.shape[1] + 1])
         held = cache.by_layer(memory["network_cache"])
@@ -100,4 +100,4 @@ class EagleTree(Drafter):
         inputs = self.network.inputs(verdict.tokens, self.chain.depth, scored.states, path)
         guesses = self.network.run(batch, self.chain, batch.root.flatten(), inputs)
         end = (verdict.length[:, None] - 1).clamp(min=0)
-        batch.memory["state"].copy_(states_at(batch.guidance.by_place(guesses), end))
+        batch.memory["state"].copy_(states_at(batch.guidance.by_request(guesses), end))

@@ -62,7 +62,7 @@ class Recall(Drafter):
         return
 
 
-class NetworkRecall(Recall):
+class TrainedRecall(Recall):
     """Before the model scores a tree, an EAGLE network does, and the tree is grown again.
 
     The network errs at a node much as it erred at the most similar node that the model has scored,
@@ -88,7 +88,7 @@ class NetworkRecall(Recall):
 
     def begin(self, batch: Batch, prefix: Prefix, states: Tensor) -> None:
         self.network.begin(batch, prefix, states)
-        batch.memory["states"][:, :, -1] = batch.guidance.by_place(states[:, -1])
+        batch.memory["states"][:, :, -1] = batch.guidance.by_request(states[:, -1])
 
     def _guess(
         self, batch: Batch, root: Tensor, grown: Grown, states: Tensor, parents: Tensor
@@ -97,7 +97,7 @@ class NetworkRecall(Recall):
         inputs = self.network.inputs(grown.tokens, self.order, states.flatten(0, 1), parents)
         most = self.nodes - 1
         tree = lk.Tree(batch.guidance.each_row(grown.parents), max_depth=most, max_children=most)
-        return batch.guidance.by_place(self.network.run(batch, tree, root, inputs))
+        return batch.guidance.by_request(self.network.run(batch, tree, root, inputs))
 
     def propose(self, batch: Batch, uniforms: Tensor) -> Draft:
         memory, root = _memory(batch), batch.root.flatten() - 1
@@ -118,17 +118,13 @@ class NetworkRecall(Recall):
     def learn(self, batch: Batch, scored: Scored, entries: Tensor) -> None:
         assert isinstance(scored.draft.tree, _Tree)
         grown, path, root = scored.draft.tree.grown, scored.verdict.nodes, batch.root.flatten() - 1
-        states, true = batch.memory["states"], batch.guidance.by_place(scored.states)
+        states, true = batch.memory["states"], batch.guidance.by_request(scored.states)
         lineage = torch.cat([states[:, :, -1:], true], 2)  # node n is at n + 1
         guesses = self._guess(batch, root, grown, lineage, grown.parents + 1)
         # That pass had true inputs, so its accepted nodes stay in the network's cache.
-        cache.keep_path(batch.memory["network_cache"], path, batch.guidance.by_place(root)[:, 0])
+        cache.keep_path(batch.memory["network_cache"], path, batch.guidance.by_request(root)[:, 0])
 
         at = spread(entries, true)
         states.scatter_(2, at, true)
         batch.memory["errors"].scatter_(2, at, true - guesses)
         states[:, :, -1:] = states_at(lineage, path.amax(1, keepdim=True) + 1)
-
-
-def make_recall(model: ImageModel, eagle: Eagle | None, nodes: int) -> Drafter:
-    return Recall(nodes) if eagle is None else NetworkRecall(model, eagle, nodes)

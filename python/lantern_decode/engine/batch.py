@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 import lantern_kernels as lk
 from lantern_kernels.drafting import Progress
 
+from ..errors import BadType
 from ..models.base import Context, ImageModel
 from . import cache
 from .guidance import Guidance
@@ -22,7 +22,7 @@ class _Views(dict[str, Tensor]):
 
     def __setitem__(self, name: str, value: Tensor) -> None:
         if value is not self.get(name):  # `+=` assigns the same tensor again
-            raise TypeError(
+            raise BadType(
                 f"batch.memory[{name!r}] cannot be assigned: make it in `allocate`, "
                 "and update it in place, as with `copy_`"
             )
@@ -30,7 +30,7 @@ class _Views(dict[str, Tensor]):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Every tensor starts with the B places. A drafter reads them, and writes only `memory`."""
+    """Every tensor starts with the B requests. A drafter reads them, and writes only `memory`."""
 
     model: ImageModel
     guidance: Guidance
@@ -39,7 +39,6 @@ class Batch:
     count: Tensor  # [B]
     last: Tensor  # [B,1]: the newest token. It is the next tree's root; the model has not read it
     path: Tensor  # [B,length]: the node that each token followed, so 0 where a step began
-    log_probs: Tensor  # [B,length+1]: the last column takes what falls off the end
     steps: Tensor  # [B]
     relaxed: Tensor  # [B]
     status: Tensor  # [B]: an `lk.Status`
@@ -53,51 +52,76 @@ class Batch:
     root: Tensor  # [B,rows]: the slot that `last` will take
     cache: Tensor
     memory: dict[str, Tensor]  # the drafter's
+    log_probs: Tensor | None  # [B,length+1], if kept: the last column takes what falls off the end
 
     @classmethod
     def idle(
-        cls, model: ImageModel, guidance: Guidance, places: int, slots: int, nodes: int
+        cls,
+        model: ImageModel,
+        guidance: Guidance,
+        images: int,
+        slots: int,
+        nodes: int,
+        log_probs: bool,
     ) -> "Batch":
-        """Every place holds a finished image, which a step leaves as it is."""
+        """Every image is a finished one, which a step leaves as it is."""
 
         def full(value: float, *shape: int) -> Tensor:
             dtype = torch.int64 if isinstance(value, int) else torch.float32
-            return torch.full((places, *shape), value, dtype=dtype, device=model.device)
+            return torch.full((images, *shape), value, dtype=dtype, device=model.device)
 
-        length, rows = model.length, guidance.rows
         return cls(
-            model, guidance, slots,
-            tokens=full(0, length), count=full(length), last=full(0, 1), path=full(0, length),
-            log_probs=full(0.0, length + 1), steps=full(0), relaxed=full(0), status=full(0),
-            seeds=full(0), cfg_scale=full(1.0), temperature=full(1.0), top_k=full(0),
-            top_p=full(1.0), start=full(0, rows), shift=full(0, rows), root=full(1, rows),
-            cache=cache.allocate(model.shape, places, rows, slots + nodes, model), memory={},
-        )  # fmt: skip
+            model,
+            guidance,
+            slots,
+            tokens=full(0, model.length),
+            count=full(model.length),
+            last=full(0, 1),
+            path=full(0, model.length),
+            steps=full(0),
+            relaxed=full(0),
+            status=full(0),
+            seeds=full(0),
+            cfg_scale=full(1.0),
+            temperature=full(1.0),
+            top_k=full(0),
+            top_p=full(1.0),
+            start=full(0, guidance.rows),
+            shift=full(0, guidance.rows),
+            root=full(1, guidance.rows),
+            cache=cache.allocate(model.shape, images, guidance.rows, slots + nodes, model),
+            memory={},
+            log_probs=full(0.0, model.length + 1) if log_probs else None,
+        )
 
     @property
     def size(self) -> int:
         return self.count.shape[0]
 
     def _own_tensors(self) -> dict[str, Tensor]:
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
 
-    def _tensors(self) -> Iterator[Tensor]:
-        yield from self._own_tensors().values()
-        yield from self.memory.values()
+    def _tensors(self) -> list[Tensor]:
+        return [*self._own_tensors().values(), *self.memory.values()]
 
-    def first(self, places: int) -> "Batch":
-        """A smaller batch over the same memory."""
-        views: dict[str, Any] = {name: x[:places] for name, x in self._own_tensors().items()}
-        memory = _Views({name: x[:places] for name, x in self.memory.items()})
-        return dataclasses.replace(self, memory=memory, **views)
+    def first(self, images: int, device: str | None = None) -> "Batch":
+        """A smaller batch over the same memory, or its copy on another `device`."""
 
-    def take(self, place: int, source: "Batch", its_place: int) -> None:
-        """Copies an image into `place`. The source's caches may have fewer slots."""
+        def part(tensors: dict[str, Tensor]) -> dict[str, Any]:
+            return {name: x[:images].to(device) for name, x in tensors.items()}
+
+        memory = _Views(part(self.memory))
+        return dataclasses.replace(self, memory=memory, **part(self._own_tensors()))
+
+    def take(self, index: int, source: "Batch", source_index: int) -> None:
+        """Copies an image to `index`. The source's caches may have fewer slots.
+
+        An unguided source's one row fills both rows here, which guidance then leaves as it is.
+        """
         for mine, theirs in zip(self._tensors(), source._tensors(), strict=True):
-            if mine.shape[1:] != theirs.shape[1:]:
-                mine = mine[(slice(None), *map(slice, theirs.shape[1:]))]
-            mine[place] = theirs[its_place]
+            if mine.shape[2:] != theirs.shape[2:]:
+                mine = mine[(..., *map(slice, theirs.shape[2:]))]
+            mine[index] = theirs[source_index]
 
     @functools.cached_property
     def progress(self) -> Progress:
@@ -106,16 +130,20 @@ class Batch:
     @functools.cached_property
     def context(self) -> Context:
         """For the model's pass, which adds its tree."""
-        start, shift, root = (x.flatten() for x in (self.start, self.shift, self.root))
-        return Context(start, shift, cache.by_layer(self.cache), root=root)
+        layers = cache.by_layer(self.cache)
+        return Context(self.start.flatten(), self.shift.flatten(), layers, root=self.root.flatten())
 
     def target(self, logits: Tensor) -> dict[str, Any]:
         """Logits [R,M,V] as the arguments that `lk.verify` and `lk.distribution` share."""
         cond, uncond = self.guidance.split(logits)
         return {
-            "logits": cond, "uncond_logits": uncond, "cfg_scale": self.cfg_scale,
-            "temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p,
-        }  # fmt: skip
+            "logits": cond,
+            "uncond_logits": uncond,
+            "cfg_scale": self.cfg_scale,
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+        }
 
     def logits(self, states: Tensor, ahead: int | Tensor) -> Tensor:
         """[R,M,V] from `states` [R,M,width], for the tokens at `count` + `ahead` ([M] or [B,M])."""

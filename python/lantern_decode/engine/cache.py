@@ -1,4 +1,4 @@
-"""KV caches, [B,rows,layers,2,Hkv,S,D]. Places come first, so a smaller batch is a slice."""
+"""KV caches, [B,rows,layers,2,Hkv,S,D]. Requests come first, so a smaller batch is a slice."""
 
 import torch
 from torch import Tensor
@@ -8,9 +8,9 @@ import lantern_kernels as lk
 from ..models.base import ImageModel, Shape
 
 
-def allocate(shape: Shape, places: int, rows: int, slots: int, like: ImageModel) -> Tensor:
+def allocate(shape: Shape, images: int, rows: int, slots: int, like: ImageModel) -> Tensor:
     """Uninitialised, since attention reads only the slots that a pass has written."""
-    size = (places, rows, shape.layers, 2, shape.kv_heads, slots, shape.head_dim)
+    size = (images, rows, shape.layers, 2, shape.kv_heads, slots, shape.head_dim)
     return torch.empty(size, dtype=like.dtype, device=like.device)
 
 

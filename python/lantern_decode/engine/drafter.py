@@ -7,6 +7,7 @@ from torch import Tensor
 
 import lantern_kernels as lk
 
+from ..errors import BadType, BadValue
 from ..models.base import Prefix
 from .batch import Batch
 
@@ -15,17 +16,15 @@ class Draft(NamedTuple):
     """The arguments of `lk.verify` that a drafter decides."""
 
     tokens: Tensor  # [B,N]: `batch.last`, then the drafts, with -1 for an unused node
-    tree: lk.Tree  # one for all places, or one for each
+    tree: lk.Tree  # one for all requests, or one for each
     probs: Tensor | None = None  # [B,N,V]: what each node's children were sampled from, if sampled
 
-    def check(self, places: int, nodes: int) -> None:
+    def check(self, images: int, nodes: int) -> None:
         if not isinstance(self.tree, lk.Tree):
-            raise TypeError(f"a draft's tree must be a Tree, not {type(self.tree).__name__}")
-        if self.tree.parents.shape not in ((nodes,), (places, nodes)):
+            raise BadType(f"a draft's tree must be a Tree, not {type(self.tree).__name__}")
+        if self.tree.parents.shape not in ((nodes,), (images, nodes)):
             shape = list(self.tree.parents.shape)
-            raise ValueError(
-                f"a draft's tree must be [{nodes}] or [{places}, {nodes}], not {shape}"
-            )
+            raise BadValue(f"a draft's tree must be [{nodes}] or [{images}, {nodes}], not {shape}")
 
 
 class Scored(NamedTuple):
@@ -33,20 +32,20 @@ class Scored(NamedTuple):
 
     draft: Draft
     uniforms: Tensor  # those that `propose` was given
-    states: Tensor  # [R,N,width]
+    states: Tensor  # [R,N,width]: the model's hidden states
     logits: Tensor  # [R,N,V]
     verdict: lk.Verdict
 
 
 class Drafter(ABC):
-    """Proposes a tree of `nodes` nodes, the root included, for every place in a batch.
+    """Proposes a tree of `nodes` nodes, the root included, for every request in a batch.
 
-    Requests change places, and threads share a drafter. So whatever it remembers about an image
-    belongs in `batch.memory`, which moves with that image, and is updated in place.
+    Requests move within the batch, and threads share a drafter. So whatever it remembers about an
+    image belongs in `batch.memory`, which moves with that image, and is updated in place.
     """
 
     nodes: int
-    draws = 0  # uniforms that it needs for a place in a step
+    draws = 0  # uniforms that it needs for a request in a step
     capturable = False  # whether `propose` and `observe` may run in a graph, as `lk.capture` says
     always_a_chain = False  # if so, an accepted path leaves no gaps in the cache
     shares_noise = False  # whether `lk.verify_with_noise` judges its drafts
@@ -62,7 +61,7 @@ class Drafter(ABC):
         return {}
 
     def begin(self, batch: Batch, prefix: Prefix, states: Tensor) -> None:
-        """Sees the model's `states` [R,P+T,width] for the prompt and T kept tokens.
+        """Sees the model's hidden `states` [R,P+T,width] for the prompt and T kept tokens.
 
         One more token has been drawn, so every `count` is T + 1.
         """

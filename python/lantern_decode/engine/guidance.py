@@ -11,18 +11,18 @@ from ..models.base import Prefix
 
 
 class Guidance(NamedTuple):
-    """A place's rows are adjacent, so the first places of a batch own its first rows.
+    """A request's rows are adjacent, so the first requests of a batch own its first rows.
 
     The kernels that write the model's inputs, `place_nodes` and `gather_inputs`, rely on that.
     """
 
-    rows: int  # of a place: its prompt's and, if there are 2, its null or negative prompt's
+    rows: int  # of a request: its prompt's and, if there are 2, its null or negative prompt's
 
     def each_row(self, x: Tensor) -> Tensor:
         """[B,...] to [R,...]."""
         return x if self.rows == 1 else torch.stack([x, x], 1).flatten(0, 1)
 
-    def by_place(self, x: Tensor) -> Tensor:
+    def by_request(self, x: Tensor) -> Tensor:
         """[R,...] as [B,rows,...]."""
         return x.unflatten(0, (-1, self.rows))
 
@@ -31,7 +31,7 @@ class Guidance(NamedTuple):
         return (logits, None) if self.rows == 1 else (logits[0::2], logits[1::2])
 
     def tree(self, tree: lk.Tree) -> lk.Tree:
-        """The places' trees as the rows'."""
+        """The requests' trees as the rows'."""
         if self.rows == 1 or tree.parents.ndim == 1:
             return tree
         parents = self.each_row(tree.parents)

@@ -1,48 +1,71 @@
 """What to draw."""
 
 import dataclasses
+import numbers
 import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lantern_kernels.ops import settings
-
+from ..errors import BadType, BadValue
 from ..models.base import ImageModel, Prompt
 
 SAMPLING = ("cfg_scale", "temperature", "top_k", "top_p")
-_ROW = torch.zeros(1, 1, 1, device="cpu")
+_FP32 = torch.finfo(torch.float32)
+
+# Errors that a prompt does not cause, even if they come while one is read.
+ENVIRONMENT_ERRORS = (ImportError, OSError, MemoryError, torch.cuda.OutOfMemoryError)
 
 
-def whole(value: Any) -> Any:
-    """3.0 as 3, from Python, torch or NumPy. Anything else is left for its own check."""
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def _scalar(value: Any) -> Any:
+    """A scalar from torch or NumPy as Python's. Anything else is left for its own check."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def integer(name: str, value: Any, least: int, most: int) -> int:
+    value = _scalar(value)
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise BadType(f"{name} must be an integer, not {type(value).__name__}")
+    if not least <= value <= most:
+        raise BadValue(f"{name} must be between {least:,} and {most:,}, not {value}")
+    return value
+
+
+def number(name: str, value: Any, least: float = _FP32.min, most: float = _FP32.max) -> float:
+    value = _scalar(value)
+    if not isinstance(value, numbers.Real):
+        raise BadType(f"{name} must be a number, not {type(value).__name__}")
+    if not least <= float(value) <= most:  # NaN fails too
+        bounds = "finite" if most == _FP32.max else f"at most {most}"
+        lower = "" if least == _FP32.min else f"at least {least} and "
+        raise BadValue(f"{name} must be {lower}{bounds}, not {value}")
+    return float(value)
 
 
 def check_seed(seed: Any) -> int:
-    seed = whole(seed)
-    if not isinstance(seed, int) or not -(2**63) <= seed < 2**63:
-        raise ValueError(f"a seed must be a 64-bit integer, not {seed!r}")
+    seed = _scalar(seed)
+    if not isinstance(seed, int) or not -(2**63) <= seed < 2**64:
+        raise BadValue(f"a seed must be a 64-bit integer, signed or unsigned, not {seed!r}")
     return seed
+
+
+def _check_setting(name: str, value: Any) -> float:
+    if name == "top_k":
+        return min(integer(name, value, -1, 2**63 - 1), 2**30)
+    if name == "cfg_scale":
+        return number(name, value)
+    value = number(name, value, 0, 1 if name == "top_p" else _FP32.max)
+    if name == "top_p" and value == 0:
+        raise BadValue("top_p must be above 0 and at most 1, not 0")
+    return value and max(value, _FP32.tiny)  # fp32 must not round it to 0
 
 
 def check_sampling(given: dict[str, Any]) -> dict[str, Any]:
     """The settings of SAMPLING that are not None, as the numbers that the kernels take."""
-    found = {
-        name: value.item() if getattr(value, "shape", None) in ((), (1,)) else value
-        for name, value in given.items()
-        if value is not None
-    }
-    for name, value in found.items():
-        if not isinstance(value, (int, float)):
-            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    neutral: dict[str, Any] = {"cfg_scale": 1, "temperature": 1, "top_k": 0, "top_p": 1}
-    checked = settings.target(_ROW, _ROW, token_range=None, **neutral | found)._asdict()
-    return {name: int(checked[name]) if name == "top_k" else checked[name] for name in found}
+    return {name: _check_setting(name, x) for name, x in given.items() if x is not None}
 
 
 @dataclass(frozen=True)
@@ -67,7 +90,7 @@ class Request:
 
     def __post_init__(self) -> None:
         checked = check_sampling({name: getattr(self, name) for name in SAMPLING})
-        checked["prompt"] = whole(self.prompt)
+        checked["prompt"] = _scalar(self.prompt)
         if self.seed is not None:
             checked["seed"] = check_seed(self.seed)
         if self.prefix is not None:
@@ -76,9 +99,14 @@ class Request:
                     raise TypeError
                 checked["prefix"] = tuple(operator.index(token) for token in self.prefix)
             except TypeError:
-                raise TypeError("prefix must be a flat list of integer tokens") from None
+                raise BadType("prefix must be a flat list of integer tokens") from None
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+
+class Job(NamedTuple):
+    number: int  # its index in the input
+    request: Request  # with every setting filled in
 
 
 def complete(request: Request, defaults: dict[str, Any]) -> Request:
@@ -99,12 +127,12 @@ def check(request: Request, model: ImageModel) -> None:
         request.cfg_scale == 1
         and model.negatives([request.prompt], [request.negative_prompt])[0] is not None
     ):
-        raise ValueError("a negative prompt has no effect at a guidance scale of 1")
+        raise BadValue("a negative prompt has no effect at a guidance scale of 1")
     kept = kept_tokens(request)
     if len(kept) > model.length:
-        raise ValueError(f"prefix has {len(kept):,} tokens, and an image only {model.length:,}")
+        raise BadValue(f"prefix has {len(kept):,} tokens, and an image only {model.length:,}")
     forced = [-1] * len(kept) if model.forced is None or not kept else model.forced.tolist()
     for position, (token, needed) in enumerate(zip(kept, forced, strict=False)):
         if not (token == needed if needed >= 0 else 0 <= token < model.codes):
             wanted = needed if needed >= 0 else f"between 0 and {model.codes - 1}"
-            raise ValueError(f"token {position} of prefix must be {wanted}, not {token}")
+            raise BadValue(f"token {position} of prefix must be {wanted}, not {token}")

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from PIL import Image
 
+from ..errors import BadValue, Refusal
 from ..io.images import to_image
 from ..models.base import ImageModel, Prompt
+from .request import Job
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,12 @@ class Result:
         tokens: the codes, and one id for each forced token. A request's prefix is included.
         steps: forward passes of the model, the prompt's included.
         relaxed: tokens that the exact rule would have rejected.
-        index: the request's place in the input.
+        index: the request's index in the input.
         nodes: for each step, the path that it accepted through its tree, from the root, 0.
         log_probs: with `Decoder(log_probs=True)`, the logarithm of each generated token's
             probability under `lantern_kernels.distribution`.
         error: None, or why there is no image. `tokens` is then empty.
+        truncated: whether the caption or the negative prompt was cut to the model's limit.
     """
 
     prompt: Prompt = field(compare=False)
@@ -36,6 +39,7 @@ class Result:
     nodes: list[list[int]] = field(default_factory=list, repr=False, compare=False)
     log_probs: list[float] | None = field(default=None, repr=False, compare=False)
     error: str | None = None
+    truncated: bool = field(default=False, compare=False)
 
     def __post_init__(self, _model: ImageModel | None) -> None:
         self.__dict__["_model"] = _model
@@ -50,9 +54,9 @@ class Result:
         """Decoded when first asked for."""
         model = self.__dict__["_model"]
         if self.error is not None:
-            raise ValueError(f"request {self.index} has no image: {self.error}")
+            raise BadValue(f"request {self.index} has no image: {self.error}")
         if model is None:
-            raise ValueError("this result was copied from a model that has no pixel decoder")
+            raise BadValue("this result was copied from a model that has no pixel decoder")
         with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
             return to_image(model.decode(torch.tensor([self.tokens], device=model.device))[0])
 
@@ -61,7 +65,48 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle or a deep copy holds the picture in place of the model."""
-        model, state = self.__dict__["_model"], self.__dict__ | {"_model": None}
+        model = self.__dict__["_model"]
+        state = self.__dict__ | {"_model": None}
         if model is not None and self.error is None and not (model.needs_vq and model.vq is None):
             state["image"] = self.image
         return state
+
+
+def failure(job: Job, error: str | Exception) -> Result:
+    if isinstance(error, Exception) and not isinstance(error, (Refusal, ValueError)):
+        error = f"the model could not read the prompt: {type(error).__name__}: {error}"
+    assert job.request.seed is not None
+    return Result(
+        job.request.prompt, job.request.seed, [], 0, 0, index=job.number, error=str(error)
+    )
+
+
+def finished(
+    job: Job,
+    model: ImageModel,
+    tokens: list[int],
+    path: list[int],
+    relaxed: int,
+    log_probs: list[float] | None,
+) -> Result:
+    """`path` has the node that each generated token followed, and so 0 where a step began."""
+    nodes: list[list[int]] = []
+    for node in path:
+        if node == 0:
+            nodes.append([])
+        nodes[-1].append(node)
+    request = job.request
+    assert request.seed is not None
+    prompts = [x for x in (request.prompt, request.negative_prompt) if x is not None]
+    return Result(
+        request.prompt,
+        request.seed,
+        tokens,
+        len(nodes),
+        relaxed,
+        model,
+        index=job.number,
+        nodes=nodes,
+        log_probs=log_probs,
+        truncated=any(map(model.truncates, prompts)),
+    )

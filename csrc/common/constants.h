@@ -11,4 +11,9 @@ enum Status { kOk, kBadParameter, kBadTree, kBadToken, kBadLogits };
 
 constexpr int kMaxNodes = 256;
 
+// The same as in reference/masks.py, which explains them.
+constexpr float kMaskGap = 1000;
+constexpr float kLowestHalf = -65504.0f;
+constexpr float kLowestBFloat16 = -0x1.fep127f;
+
 }  // namespace lantern

@@ -43,7 +43,8 @@ class Pooling {
     for (int at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
   }
 
-  // The longest prefix of a listed column's neighbors whose mass is at most `budget`.
+  // The longest prefix of a listed column's neighbors whose mass is at most `budget`. An entry
+  // outside the row has no mass, nor has the column itself.
   // `masses_of(columns)` weighs a vector of them. `join(masses, bits)` is told which of
   // those lanes are in the pool and have mass. The pool may be cut short once it exceeds `enough`.
   template <class Masses, class Join>
@@ -53,7 +54,8 @@ class Pooling {
               limit = width_ - shift;
     double mass = 0;
     for (int rank = 0; rank < end; rank += kLanes) {
-      const Ints entry = entries_from(entries, rank), inside = (entry >= least) & (entry < limit);
+      const Ints entry = entries_from(entries, rank);
+      const Ints inside = (entry >= least) & (entry < limit) & (entry != column - shift);
       const Ints columns = Ints(Words(entry) + shift) & inside;
       const Floats masses = inside ? masses_of(columns) : Floats{};
       const unsigned massive = bits_of(masses > 0.0f);

@@ -32,7 +32,7 @@ class Residual {
   // only whether the mass reaches `enough` may get any mass clearly beyond that.
   double pool(int column, double budget, double enough) {
     member_count_ = 0;
-    if (!pooling_.lists(column) || row_.z[column] == -kInfinity) return 0;
+    if (!pooling_.lists(column) || row_.masked(column)) return 0;
     if (row_.columns && !mapped_) map_survivors();
     const int32_t* survivor_of = row_.columns ? survivor_of_.data() : nullptr;
     float *const weights = row_.urn.weights(), *const before = before_;

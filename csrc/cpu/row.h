@@ -54,6 +54,9 @@ class Row : public Survivors {
   // The same for one-dimensional tensors. `uncond` may be None.
   bool guide(const Tensor& cond, const Tensor& uncond, int lo, float scale) {
     reset(z);
+    cond_ = cond;
+    uncond_ = uncond;
+    lo_ = lo;
     const float masks[] = {lowest(cond.dtype), lowest(uncond.dtype)};
     if (cond.stride(0) == 1 && (!uncond || (uncond.stride(0) == 1 && uncond.dtype == cond.dtype))) {
       return with_float_type(cond.dtype, [&](auto type) {
@@ -88,13 +91,25 @@ class Row : public Survivors {
       if (const unsigned bits = bits_of(load(z + i) == peak)) return i + __builtin_ctz(bits);
   }
 
-  Buffer<float> z;  // the guided logits, with -inf at masked columns
+  // Whether a column may not pool: see lantern_kernels/reference/masks.py.
+  bool masked(int column) const {
+    if (peak - z[column] > kMaskGap) return true;
+    return uncond_ && (stand_in(cond_, column) || stand_in(uncond_, column));
+  }
+
+  Buffer<float> z;  // the guided logits, with -inf at hard masks
   float peak = 0;
   Urn urn;
 
  private:
-  static float lowest(Dtype dtype) {
-    return dtype == kFloat16 ? -65504.0f : dtype == kBFloat16 ? -0x1.fep127f : -FLT_MAX;
+  static float lowest(Dtype dtype) { return dtype == kFloat16 ? kLowestHalf : kLowestBFloat16; }
+
+  bool stand_in(const Tensor& logits, int column) const {
+    const float logit = logits.real(lo_ + column);
+    if (logit >= -kMaskGap) return false;
+    for (int i = 0; i < width; ++i)
+      if (logits.real(lo_ + i) - logit > kMaskGap) return true;
+    return false;
   }
 
   template <class T>
@@ -146,6 +161,8 @@ class Row : public Survivors {
     return !bits_of(~sound) && peak > -kInfinity;
   }
 
+  Tensor cond_ = {}, uncond_ = {};  // of the row that was last guided
+  int lo_ = 0;
   bool expect_plain_ = true;
 };
 

@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(kThreads)
     const Neighbors neighbors(p.rule, Neighbors::row_of(p.rule, static_cast<int>(token)));
     mass = probs[static_cast<int>(token)];
     if (neighbors) {
-      const Share share = pool(block, p.rule, neighbors, p.width, budget_of(p.rule, value, mass, 1),
+      const float budget = budget_of(p.rule, value, mass, 1);
+      const Share share = pool(block, p.rule, neighbors, static_cast<int>(token), p.width, budget,
                                [&](int column) { return probs[column]; });
       mass += share.mass(block), count = min(block.max(share.count), p.rule.k);
     }

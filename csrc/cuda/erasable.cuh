@@ -41,6 +41,9 @@ class ErasableRow : public Row<kHeld> {
     return !kHeld && removed_[column / 32] >> column % 32 & 1 ? NAN : z;
   }
 
+  // z of a token that is not removed. Unlike [], it may be read while other tokens are removed.
+  DEVICE float present(unsigned column) const { return Row<kHeld>::operator[](column); }
+
   template <class Visit>
   DEVICE void each_group(Visit visit) const {
     Row<kHeld>::each_group([&](unsigned group, float4 z) {

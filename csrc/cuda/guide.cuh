@@ -1,4 +1,4 @@
-// Classifier-free guidance: two rows of logits to z, with -inf at masked tokens.
+// Classifier-free guidance: two rows of logits to z, with -inf at hard masks.
 #pragma once
 
 #include "load.cuh"
@@ -31,6 +31,15 @@ class Guide {
     return careful(cond_[column], uncond_ ? uncond_[column] : 0.0f, unused);
   }
 
+  // Whether a column may not pool: see lantern_kernels/reference/masks.py. A whole warp calls it,
+  // each lane with a column of its own and that column's z.
+  DEVICE bool masked(int column, float z, float peak) const {
+    bool found = peak - z > kMaskGap;
+    if (!uncond_) return found;
+    found |= stand_in(cond_, column, !found);
+    return found | stand_in(uncond_, column, !found);
+  }
+
   // Writes z for groups first, first + 32, ... to out[0], out[stride], ...: `count` of them, at
   // most kBatch. Returns `range` widened by them.
   DEVICE Range fill(int first, int count, float4* out, int stride, Range range) const {
@@ -47,6 +56,17 @@ class Guide {
   }
 
  private:
+  static DEVICE bool stand_in(const Line& line, int column, bool wanted) {
+    const float logit = line[column];
+    const bool suspect = wanted && logit < -kMaskGap;
+    if (!__ballot_sync(kAllLanes, suspect)) return false;
+    float peak = -INFINITY;
+#pragma unroll 1
+    for (int i = lane(); i < line.width; i += 32) peak = fmaxf(peak, line[i]);
+    peak = __int_as_float(flip(__reduce_max_sync(kAllLanes, flip(__float_as_int(peak)))));
+    return suspect && peak - logit > kMaskGap;
+  }
+
   // No fused multiply-add: every back end must round alike, or their ties would differ.
   DEVICE float mix(float c, float u) const { return __fadd_rn(u, __fmul_rn(scale_, c - u)); }
 

@@ -64,10 +64,8 @@ DEVICE float4 load_group(const char* row, unsigned group) {
                      __uint_as_float(bits.y << 16), __uint_as_float(bits.y & 0xffff0000u));
 }
 
-DEVICE float lowest_of(int dtype) {
-  if (dtype == kFloat16) return -65504.0f;
-  return dtype == kBFloat16 ? __uint_as_float(0xff7f0000u) : -FLT_MAX;
-}
+// Logits up to this are hard masks.
+DEVICE float lowest_of(int dtype) { return dtype == kFloat16 ? kLowestHalf : kLowestBFloat16; }
 
 // One row of floats, read singly or in groups of four columns. It may be empty.
 struct Line {

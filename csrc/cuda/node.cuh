@@ -15,6 +15,20 @@ struct VerifyStorage {
   // Then what ErasableRow needs.
 };
 
+// Starts to fetch the children's neighbors, and fills `masked`.
+template <class Row>
+DEVICE void prepare_pools(TreeStorage& s, const Rule& rule, int children, const Row& row,
+                          float peak) {
+  if (warp() < children && s.neighbors[warp()] && rule.table.stride[1] == 1) {
+    prefetch(s.neighbors[warp()], rule.k * bytes_of(rule.table.dtype), lane(), 32);
+  }
+  if (32 * warp() < children) {
+    const int x = s.draft[min(thread(), children - 1)];
+    s.masked[thread()] = row.masked(max(x, 0), peak);
+  }
+  __syncthreads();  // before any token is removed
+}
+
 // Tests every child at temperature 0. Returns the argmax.
 template <class Row>
 DEVICE int judge_greedy(Block& block, TreeStorage& s, const Rule& rule, float value, int children,
@@ -31,10 +45,10 @@ DEVICE int judge_greedy(Block& block, TreeStorage& s, const Rule& rule, float va
     const int x = s.draft[i];
     int outcome = x == best ? kAccepted : kRejected;
     const Neighbors neighbors(rule, x == best ? nullptr : s.neighbors[i]);
-    if (neighbors && row[x] > -INFINITY) {
+    if (neighbors && !s.masked[i]) {
       const float own = weight(row[x]), budget = budget_of(rule, value, own, total);
       const auto mass_of = [&](int column) { return weight(row[column]); };
-      const float pooled = pool(block, rule, neighbors, row.width, budget, mass_of).mass(block);
+      const float pooled = pool(block, rule, neighbors, x, row.width, budget, mass_of).mass(block);
       if (pooled > 0 && own + pooled >= 1) outcome = kPooled;
     }
     if (thread() == 0) s.outcome[s.child[i]] = outcome;
@@ -48,7 +62,7 @@ template <class Row>
 DEVICE int judge_exact(Block& block, TreeStorage& s, int children, const Row& row, Weight weight) {
   Residual<Row, false> r(row, weight, Line());
   const int i = thread(), x = i < children ? s.draft[i] : -1;
-  if (i < children) s.mass[i] = x < 0 ? 0.0f : r[x];
+  if (i < children) s.mass[i] = x < 0 ? 0.0f : weight(row.present(x));
   if (x >= 0) row.remove(x);
   __syncthreads();
   r.recount(block);
@@ -85,8 +99,6 @@ template <bool kFromQ, class Row>
 DEVICE int judge_in_turn(Block& block, TreeStorage& s, const Rule& rule, float value, int children,
                          const Row& row, Weight weight, Line q, float& spent) {
   Residual<Row, kFromQ> r(row, weight, q);
-  if (const int i = thread(); i < children)
-    s.masked[i] = s.draft[i] < 0 || row[s.draft[i]] == -INFINITY;
   Neighbors next(rule, s.neighbors[0]);
   const float others = kFromQ ? split_proposal(block, s, children, row, r) : 0;
   if (!(others < INFINITY)) return kUnsound;
@@ -110,7 +122,7 @@ DEVICE int judge_in_turn(Block& block, TreeStorage& s, const Rule& rule, float v
     Share share;
     if (pools) {
       const float allowed = bounded ? d * fmaxf(value - spent, 0) / fmaxf(reach, 1e-30f) : value;
-      share = pool(block, rule, neighbors, row.width, budget_of(rule, allowed, own, total),
+      share = pool(block, rule, neighbors, x, row.width, budget_of(rule, allowed, own, total),
                    [&](int column) { return r[column]; });
       if (bounded && kFromQ) share.slots = 0;
     } else {
@@ -183,9 +195,7 @@ DEVICE void judge(Block& block, VerifyStorage& storage, const VerifyParams& p, i
   int fresh = kUnsound;
   float spent = 0;
   if (row.read(block, range)) {
-    if (warp() < children && s.neighbors[warp()] && rule.table.stride[1] == 1) {
-      prefetch(s.neighbors[warp()], rule.k * bytes_of(rule.table.dtype), lane(), 32);
-    }
+    if (rule.k > 0) prepare_pools(s, rule, children, row, range.high);
     const Weight weight = softmax<Row<kHeld>>(block, storage.select, row, range, filters);
     if (filters.greedy()) {
       fresh = judge_greedy(block, s, rule, value, children, row, weight);

@@ -67,9 +67,10 @@ struct Share {
   }
 };
 
-// Every call of mass_of(column) is followed by a barrier. `neighbors` must not be empty.
+// Every call of mass_of(column) is followed by a barrier. `neighbors` must not be empty. They are
+// those of column `own`, which has no mass if it is listed among them.
 template <class Mass>
-DEVICE Share pool(Block& block, const Rule& rule, const Neighbors& neighbors, int width,
+DEVICE Share pool(Block& block, const Rule& rule, const Neighbors& neighbors, int own, int width,
                   float budget, Mass mass_of) {
   Share share;
   float earlier = 0;
@@ -78,7 +79,7 @@ DEVICE Share pool(Block& block, const Rule& rule, const Neighbors& neighbors, in
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const unsigned column = neighbors.column(rule, slot + i);
-      mass[i] = column < unsigned(width) ? mass_of(column) : 0.0f;
+      mass[i] = (column < unsigned(width)) & (column != unsigned(own)) ? mass_of(column) : 0.0f;
     }
     const Scan scan = block.scan(mass[0] + mass[1]);
     float running = earlier + scan.before;

@@ -33,7 +33,11 @@ DEVICE void spread(int group, float4 values, Visit visit) {
   visit(4 * group + 3, values.w);
 }
 
+// Groups a thread in the window of a row that is not held. Beside the bits of its removed tokens,
+// a row of more than 327,680 columns leaves room for only one in the 99 KB of sm_86 and sm_89.
+__host__ DEVICE int window_groups(int width) { return width <= 327680 ? kBatch : 1; }
 constexpr int kWindowBytes = 16 * kBatch * kThreads;
+__host__ DEVICE int window_bytes(int width) { return 16 * window_groups(width) * kThreads; }
 
 // Out of line, since every pass over a row that is not held calls it.
 static __device__ __noinline__ Range fill_window(Guide guide, int first, int count, float4* window,
@@ -50,7 +54,7 @@ class Row {
   const int width;
   const int span;  // each warp owns this many consecutive groups
 
-  // `memory` holds the row, or kWindowBytes.
+  // `memory` holds the row, or window_bytes(width).
   DEVICE Row(const Logits& logits, int request, int row, float cfg_scale, float4* memory)
       : width(logits.width),
         span((groups_of(width) + kThreads - 1u) / kThreads * 32),
@@ -99,15 +103,21 @@ class Row {
     return kHeld ? reinterpret_cast<const float*>(memory_)[column] : guide_.at(column);
   }
 
+  // Whether a column may not pool. A whole warp calls it.
+  DEVICE bool masked(int column, float peak) const {
+    return guide_.masked(column, (*this)[column], peak);
+  }
+
  protected:
   DEVICE int begin() const { return warp() * span + lane(); }
   DEVICE int end() const { return min((warp() + 1) * span, groups_of(width)); }
 
   template <class Visit>
   DEVICE void each_batch(Visit visit) const {
+    const int batch = kHeld ? kBatch : window_groups(width);
 #pragma unroll 1
-    for (int first = begin(), last = end(); first < last; first += 32 * kBatch) {
-      visit(first, min(int(kBatch), (last - first + 31) >> 5));
+    for (int first = begin(), last = end(); first < last; first += 32 * batch) {
+      visit(first, min(batch, (last - first + 31) >> 5));
     }
   }
 

@@ -23,7 +23,7 @@ struct alignas(16) TreeStorage {
   unsigned child_bits[kMaxNodes / 32];
   int child[kMaxNodes], draft[kMaxNodes];
   const char* neighbors[kMaxNodes];  // each draft's row of the table, or null
-  bool masked[kMaxNodes];
+  bool masked[kMaxNodes];            // may not pool
   float mass[kMaxNodes];  // of each draft, under q if they were sampled and otherwise under p
   unsigned repeats;       // the table named a token twice, so a pool's mass overstates its removal
 };

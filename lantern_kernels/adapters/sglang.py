@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..core import checks
@@ -10,7 +11,9 @@ from ..core.verdict import Verdict
 from ..ops.distribution import distribution
 from ..ops.tree import Tree
 from ..ops.verify import verify
-from ._filters import cut
+from ..reference.distribution import guide
+from ..reference.masks import all_masks
+from ._filters import unmask_cuts
 
 __all__ = ["settings", "verify_tree"]
 
@@ -47,7 +50,8 @@ def _is(value: float | Tensor, *numbers: float) -> bool:
 
 def _filter(logits: Tensor, min_p: float | Tensor, options: dict[str, Any]) -> Tensor:
     """Rewrites `logits` [B,N,V] and `options` so that `verify` finds SGLang's distribution."""
-    temperature, top_k = options.get("temperature", 1.0), options.get("top_k", 0)
+    temperature = options.get("temperature", 1.0)
+    top_k = options.get("top_k", 0)
     if not isinstance(min_p, Tensor):
         checks.number("min_p", min_p, 0, 1, "between 0 and 1")
     if not isinstance(temperature, Tensor):
@@ -70,18 +74,34 @@ def _filter(logits: Tensor, min_p: float | Tensor, options: dict[str, Any]) -> T
     top_p = options.get("top_p", 1.0)
     if _is(min_p, 0) and (_is(top_k, 0, -1) or _is(top_p, 1)):
         return logits
+    return _cut(logits, min_p, options)
+
+
+def _cut(logits: Tensor, min_p: float | Tensor, options: dict[str, Any]) -> Tensor:
+    """Applies guidance, the temperature, top-p and min-p, and takes them out of `options`."""
     probs = distribution(logits, **{name: options[name] for name in _SHAPING if name in options})
-    dropped, top_p = probs == 0, _each("top_p", top_p, logits)
-    valid = (top_p > 0) & (top_p <= 1)
-    if not _is(min_p, 0):
-        min_p = _each("min_p", min_p, logits)
-        valid = valid & (min_p >= 0) & (min_p <= 1)
-        share = torch.where(_each("temperature", temperature, logits) == 0, 0.0, min_p)
-        dropped |= probs < share[:, None, None] * probs.amax(2, keepdim=True)
+    uncond = options.pop("uncond_logits", None)
+    cfg_scale = _each("cfg_scale", options.pop("cfg_scale", 1.0), logits)
+    temperature = _each("temperature", options.get("temperature", 1.0), logits)
+    top_p = _each("top_p", options.get("top_p", 1.0), logits)
+    min_p = _each("min_p", min_p, logits)
+    valid = (top_p > 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
+    valid &= (cfg_scale == 1) if uncond is None else cfg_scale.isfinite()
+    valid &= temperature.isfinite() & (temperature >= 0)
     options["top_p"] = valid.float()  # 1 is off, and `verify` reports 0 as BAD_PARAMETER
-    if options.get("uncond_logits") is not None:  # a token cut in both rows is cut at any scale
-        options["uncond_logits"] = cut(options["uncond_logits"], dropped)
-    return cut(logits, dropped)
+    options["temperature"] = (temperature != 0).float()
+
+    lo, hi = options.get("token_range") or (0, logits.shape[2])
+    cond = logits[..., lo:hi]
+    uncond = None if uncond is None else uncond[..., lo:hi]
+    z, sound = guide(cond, uncond, cfg_scale.float()[:, None, None])
+    masked = all_masks(z, cond, uncond)
+    probs = probs[..., lo:hi]
+    least = torch.where(temperature == 0, 0.0, min_p)[:, None, None] * probs.amax(2, keepdim=True)
+    divisor = torch.where(temperature == 0, 1.0, temperature.float())[:, None, None]
+    z = (z - z.amax(2, keepdim=True)) / divisor
+    z = unmask_cuts(z.masked_fill((probs == 0) | (probs < least), -torch.inf), masked)
+    return F.pad(torch.where(sound[..., None], z, torch.nan), (lo, logits.shape[2] - hi))
 
 
 def _parents(first_child: Tensor, next_sibling: Tensor) -> Tensor:
@@ -144,16 +164,16 @@ def verify_tree(
     logits = _filter(logits, min_p, options)
     draft_probs = options.get("draft_probs")
     if isinstance(draft_probs, Tensor) and draft_probs.shape[1:-1] == (shape[1] - 1,):
-        options["draft_probs"] = torch.nn.functional.pad(draft_probs, (0, 0, 0, 1))
+        options["draft_probs"] = F.pad(draft_probs, (0, 0, 0, 1))
     parents = _parents(retrive_next_token, retrive_next_sibling)
     tokens = torch.where(parents >= 0, candidates, -1)
     verdict = verify(logits, tokens, Tree(parents, max_depth=steps - 1), **options)
 
     nodes, size = verdict.nodes, len(predicts)
     entries = torch.where(nodes >= 0, retrive_index.gather(1, nodes.clamp(min=0)), -1).long()
-    accept_index.copy_(torch.nn.functional.pad(entries, (0, steps), value=-1)[:, :steps])
+    accept_index.copy_(F.pad(entries, (0, steps), value=-1)[:, :steps])
     accept_token_num.copy_(verdict.length - 1)
     entries = torch.where((entries >= 0) & (entries < size), entries, size).flatten()
-    spare = torch.nn.functional.pad(predicts, (0, 1))  # the padding is written to a spare entry
+    spare = F.pad(predicts, (0, 1))  # the padding is written to a spare entry
     predicts.copy_(spare.scatter(0, entries, verdict.tokens.flatten().to(predicts.dtype))[:size])
     return verdict

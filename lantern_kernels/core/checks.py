@@ -9,7 +9,8 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INDICES = (torch.int64, torch.int32)
 
 MAX_NODES = 256
-MAX_VOCABULARY = 262_144
+TOKEN_BITS = 19  # kernels pack a token id beside a sort key
+MAX_VOCABULARY = 1 << TOKEN_BITS
 MAX_NEIGHBORS = 4096
 MAX_FLOAT = torch.finfo(torch.float32).max
 

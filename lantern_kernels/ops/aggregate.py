@@ -25,8 +25,9 @@ def aggregate(
     """Pools each of `tokens` [...,M] with its neighbors under `probs` [...,V], independently.
 
     Returns fp32 `mass`, the token's probability plus its pool's, and int64 `count`, the neighbors
-    in the pool, each [...,M]. A token outside the vocabulary, such as -1, gives zeros. A [B]
-    budget follows the first dimension, and one that is out of range gives NaN and 0.
+    in the pool, each [...,M]. A token outside the vocabulary, such as -1, gives zeros. A token
+    that is listed among its own neighbors is counted there, with no mass. A [B] budget follows the
+    first dimension, and one that is out of range gives NaN and 0.
     """
     checks.tensor("tokens", tokens, checks.INDICES, layout="[...,M]")
     check_beside(probs, "tokens", tokens)

@@ -69,8 +69,8 @@ def verify(
     """Accepts a path through each request's tree of drafts, and draws one fresh token after it.
 
     Args:
-        logits: [B,N,V]. Row n scores the token that follows node n. Mask a token with -inf or the
-            dtype's lowest value; a stand-in such as -1e4 is not a mask.
+        logits: [B,N,V]. Row n scores the token that follows node n. Mask a token with -inf, the
+            dtype's lowest value, or anything more than 1,000 below the row's maximum.
         tokens: [B,N]. Node 0 is the committed root and is not read. -1 pads a node and its
             descendants.
         parents: [N], [B,N] or a `Tree`: -1, then lower indices. None is a chain.

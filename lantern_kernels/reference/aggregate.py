@@ -23,11 +23,15 @@ class Relaxation(NamedTuple):
         return (self.value - 1) * own if self.kind == rules.LANTERN_PP else self.value
 
     def lookup(self, tokens: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        """Columns [...,k], with `width` for an entry outside the row; and who has neighbors."""
+        """Columns [...,k], and which tokens have neighbors.
+
+        An entry that has no mass, being outside the row or the token itself, is column `width`.
+        """
         row = tokens - self.shift
         listed = (row >= 0) & (row < len(self.neighbors))
         entries = self.neighbors[torch.where(listed, row, 0)]
         inside = (entries >= max(0, -self.shift)) & (entries < width - self.shift)
+        inside = inside & (entries != row[..., None])
         return torch.where(inside, entries + self.shift, width).long(), listed
 
 

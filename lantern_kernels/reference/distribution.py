@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.arguments import Setting, Target
+from .masks import hard_masks
 
 
 class Filters(NamedTuple):
@@ -36,12 +37,13 @@ def read_filters(target: Target) -> tuple[Filters, Tensor]:
 
 
 def guide(logits: Tensor, uncond: Tensor | None, cfg_scale: Setting) -> tuple[Tensor, Tensor]:
-    """z, with -inf at masked tokens, and bool [B,R]: whether the row is sound."""
+    """z, with -inf at hard masks, and bool [B,R]: whether the row is sound."""
     z = cond = logits.float()
-    masked, sound = cond <= torch.finfo(logits.dtype).min, cond < torch.inf
+    masked = hard_masks(logits)
+    sound = cond < torch.inf
     if uncond is not None:
         other = uncond.float()
-        masked = masked | (other <= torch.finfo(uncond.dtype).min)
+        masked = masked | hard_masks(uncond)
         # At a scale of 1, rounding in the general formula would part tokens that are tied.
         if isinstance(cfg_scale, Tensor):
             z = torch.where(cfg_scale == 1, cond, other + cfg_scale * (cond - other))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..core.verdict import Status
 from .distribution import Filters, guide
+from .masks import all_masks
 from .tree import lineage
 
 
@@ -31,6 +32,12 @@ class Rows(NamedTuple):
         """`guide` for the rows of `nodes` [B,R]."""
         uncond = None if self.uncond is None else rows_of(self.uncond, nodes)
         return guide(rows_of(self.logits, nodes), uncond, self.filters.cfg_scale)
+
+    def masked(self, nodes: Tensor, z: Tensor) -> Tensor:
+        """bool [B,R,V]: the tokens that may not pool in those rows, given their `z`."""
+        if self.uncond is None:
+            return all_masks(z, z, None)
+        return all_masks(z, rows_of(self.logits, nodes), rows_of(self.uncond, nodes))
 
 
 class Walk(NamedTuple):

@@ -27,7 +27,8 @@ def _judge(
     if rule is not None:
         p = z.softmax(-1)
         at = above * width + trees.column
-        mine, unmasked = p.flatten(1).gather(1, at), z.flatten(1).gather(1, at) > -torch.inf
+        mine = p.flatten(1).gather(1, at)
+        unmasked = ~rows.masked(nodes, z).flatten(1).gather(1, at)
         columns, listed = rule.lookup(trees.column, width)  # [B,N,k]
         at = above[..., None] * width + columns.clamp(max=width - 1)
         masses = p.flatten(1).gather(1, at.flatten(1)).reshape(at.shape) * (columns < width)

@@ -16,7 +16,7 @@ def _share(mass: Tensor, proposal: Tensor | float) -> Tensor:
 
 
 def _try_children(
-    z: Tensor,
+    masked: Tensor | None,
     r: Tensor,
     q: Tensor | None,
     waiting: Tensor,
@@ -49,12 +49,12 @@ def _try_children(
             proposal, q = d.gather(-1, x), q.scatter(-1, x, 0.0)
         accept = exact = _share(own, proposal)
         left = r
-        if rule is not None:
+        if rule is not None and masked is not None:
             budget = rule.budget(own)
             if bounded:
                 budget = proposal * (budget - spent).clamp(min=0) / reach.clamp(min=1e-30)
             columns, listed = rule.lookup(x, width)  # [B,1,1,k]
-            allowed = listed & (z.gather(-1, x) > -torch.inf)
+            allowed = listed & ~masked.gather(-1, x)
             mass, members = pool(pick(r, columns[:, 0])[:, None], budget, allowed)
             accept = _share(own + mass, proposal)
             spent = torch.where(testing, spent + reach * (accept - exact), spent)
@@ -99,8 +99,9 @@ def walk(
         walking = walking & fine
         rounds = min(max_children, nodes - 1 - level) if level < max_depth else 0
         p, waiting = softmax(z, rows.filters), waiting & walking[..., None]
+        masked = None if rule is None else rows.masked(node, z)
         child, pooled, r, used = _try_children(
-            z, p, q, waiting, trees, uniforms, rule, rounds, early
+            masked, p, q, waiting, trees, uniforms, rule, rounds, early
         )
         final = torch.where(walking[..., None], r, final)
         spent = torch.where(depths == level, used, spent)

@@ -31,12 +31,12 @@ def budget_of(value: tensor, own: tensor, total: tensor, KIND: constexpr) -> ten
 
 @triton.jit
 def lookup(table: tl.tuple, column: tensor, allowed: tensor, width: tensor, K: constexpr) -> tuple:
-    """[K] each: the neighbors' columns, which of them exist, and which lie in the row."""
+    """[K] each: the neighbors' columns, which of them exist, and which are others of the row."""
     base, row_stride, stride, codes, k, shift = table
     code, ranks = column.to(tl.int64) - shift, tl.arange(0, K).to(tl.int64)
     listed = (ranks < k) & truth(allowed) & (code >= 0) & (code < codes)
     entries = tl.load(base + code * row_stride + ranks * stride, listed, other=-1)
-    inside = (entries >= 0) & (entries >= -shift) & (entries < width - shift)
+    inside = (entries >= 0) & (entries >= -shift) & (entries < width - shift) & (entries != code)
     return tl.where(inside, entries + shift, 0).to(tl.int32), listed, inside
 
 

@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ..core import checks
 from . import launch
 
-_ID_BITS = constexpr(18)
-_IDS = constexpr((1 << 18) - 1)
+_ID_BITS = constexpr(checks.TOKEN_BITS)
+_IDS = constexpr(checks.MAX_VOCABULARY - 1)
 
 
 @triton.jit

@@ -1,19 +1,22 @@
 """Judging one node's children.
 
-`waiting` [N] holds node * 2^18 + column for each child, so that one minimum finds the next child
-and its draft, and NONE elsewhere. An outcome is 0 (rejected), 1, or 2 (needed pooled mass).
+`waiting` [N] holds node << COLUMN_BITS | column for each child, so that one minimum finds the next
+child and its draft, and NONE elsewhere. An outcome is 0 (rejected), 1, or 2 (needed pooled mass).
 """
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from ..core import checks
 from .aggregate import BOUNDED_TV, budget_of, lookup, pool
 from .residual import DRAFTED, REMOVED, clear, draw, gather, mark, recount, restore
-from .row import INF, block_at, guide, total_weight, truth, weigh
+from .row import INF, block_at, guide, may_pool, total_weight, truth, weigh
 
-NONE, COLUMN_BITS, UNSOUND = constexpr(1 << 30), constexpr(18), constexpr(-1)
-_COLUMN = constexpr((1 << 18) - 1)
+NONE = constexpr(1 << 30)
+UNSOUND = constexpr(-1)
+COLUMN_BITS = constexpr(checks.TOKEN_BITS)
+_COLUMN = constexpr(checks.MAX_VOCABULARY - 1)
 
 
 @triton.jit
@@ -41,7 +44,8 @@ def judge_greedy(
         result = (x == best).to(tl.int32)
         if K > 0:
             z = guide(row, x, x >= 0, GUIDED)[0]
-            columns, listed, inside = lookup(table, x, z > -INF, WIDTH, K)
+            pools = may_pool(row, x, z, weight[0], WIDTH, GUIDED)
+            columns, listed, inside = lookup(table, x, pools, WIDTH, K)
             others = guide(row, columns, inside, GUIDED)[0]
             own = weigh(z, weight)
             pooled = pool(weigh(others, weight), listed, budget_of(value, own, total, KIND))[0]
@@ -97,9 +101,10 @@ def judge_sampled(
                 allowed = value
                 if KIND == BOUNDED_TV:
                     allowed = d * tl.maximum(value - spent, 0.0) / tl.maximum(reach, 1e-30)
-                budget = tl.where(own_z > -INF, budget_of(allowed, own, total, KIND), -1.0)
+                pools = may_pool(row, x, own_z, weight[0], WIDTH, GUIDED)
+                budget = tl.where(pools, budget_of(allowed, own, total, KIND), -1.0)
                 pooled, members = pool(masses, listed, budget)
-                members = members & (masses > 0) & (columns != x)
+                members = members & (masses > 0)
             exact, chance = _chance(own, total, d), _chance(own + pooled, total, d)
             passes = truth(uniform < chance) & ~accepted
             outcome = tl.where(passes & (index == child), tl.where(uniform < exact, 1, 2), outcome)

@@ -9,6 +9,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from ..reference import masks
+
+_MASK_GAP = constexpr(masks.MASK_GAP)
 INF = constexpr(float("inf"))
 FLT_MAX = constexpr(3.4028234663852886e38)
 LOG2_E = constexpr(1.4426950408889634)
@@ -59,10 +62,8 @@ def _load(base: tensor, stride: tensor, columns: tensor, inside: tensor) -> tupl
     x = tl.load(base + columns.to(tl.int64) * stride, inside, other=-INF).to(tl.float32)
     if base.dtype.element_ty == tl.float16:
         lowest = tl.full((), -65504.0, tl.float32)
-    elif base.dtype.element_ty == tl.bfloat16:
-        lowest = tl.full((), -3.3895313892515355e38, tl.float32)
     else:
-        lowest = tl.full((), -FLT_MAX, tl.float32)
+        lowest = tl.full((), -3.3895313892515355e38, tl.float32)  # bf16's, in fp32 too
     return x, lowest
 
 
@@ -83,6 +84,31 @@ def guide(row: tl.tuple, columns: tensor, inside: tensor, GUIDED: constexpr) -> 
         highest = tl.maximum(cond, uncond, tl.PropagateNan.ALL)
     faults = tl.maximum(highest, tl.where(masked, 0.0, tl.abs(z)), tl.PropagateNan.ALL) * 0.0
     return tl.where(masked, -INF, z), faults
+
+
+@triton.jit
+def _stand_in(
+    base: tensor, stride: tensor, column: tensor, wanted: tensor, WIDTH: constexpr
+) -> tensor:
+    logit = _load(base, stride, column, column >= 0)[0]
+    peak = logit
+    if wanted & truth(logit < -_MASK_GAP):
+        for start in range(0, WIDTH, 1024):
+            columns = start + tl.arange(0, 1024)
+            peak = tl.maximum(peak, tl.max(_load(base, stride, columns, columns < WIDTH)[0]))
+    return truth(peak - logit > _MASK_GAP)
+
+
+@triton.jit
+def may_pool(
+    row: tl.tuple, column: tensor, z: tensor, peak: tensor, WIDTH: constexpr, GUIDED: constexpr
+) -> tensor:
+    """Whether one column, of the given z, has no mask of any kind: see reference/masks.py."""
+    allowed = truth(peak - z <= _MASK_GAP)
+    if GUIDED:
+        allowed = allowed & ~_stand_in(row[0], row[1], column, allowed, WIDTH)
+        allowed = allowed & ~_stand_in(row[2], row[3], column, allowed, WIDTH)
+    return allowed
 
 
 @triton.jit

@@ -92,8 +92,19 @@ def test_a_cut_draft_may_pool_and_a_masked_one_may_not(steps):
         eagle.lantern_rule(RING, 1, 1),
     )
     assert eagle.evaluate_posterior(logits, candidates, steps, rule=rule)[1] == 1
-    grammar = [lambda _, scores: scores.index_fill(1, torch.tensor([0]), -torch.inf), *steps]
-    assert eagle.evaluate_posterior(logits, candidates, grammar, rule=rule)[1] == 0
+    for mask in (-torch.inf, -1e9):
+        grammar = [lambda _, scores, mask=mask: scores.index_fill(1, torch.tensor([0]), mask)]
+        for processor in (grammar + steps, steps + grammar):
+            assert eagle.evaluate_posterior(logits, candidates, processor, rule=rule)[1] == 0
+
+
+@pytest.mark.parametrize("temperature", [1e-4, 1e4])
+def test_a_later_temperature_neither_masks_nor_revives_a_cut_draft(temperature, monkeypatch):
+    fix_uniforms(monkeypatch, 0.0)
+    steps = [TopKLogitsWarper(2), TemperatureLogitsWarper(temperature)]
+    inputs = P.log().expand(1, 2, 6), torch.tensor([[5, 0]]), steps
+    assert eagle.evaluate_posterior(*inputs)[1] == 0
+    assert eagle.evaluate_posterior(*inputs, rule=eagle.lantern_rule(RING, 1, 1))[1] == 1
 
 
 def test_flags_above_one_are_a_ratio():

@@ -101,9 +101,19 @@ def test_a_cut_draft_may_pool_and_a_masked_one_may_not(dtype, backend, device):
     options = {"rule": rule, "uniforms": torch.zeros(1, 2, device=device), "backend": backend}
     row = ROW.to(device, dtype, copy=True)
     assert one_draft(row, 4, min_p=0.4, **options)[2] == 1
-    for mask in (-torch.inf, torch.finfo(dtype).min):
+    for mask in (-torch.inf, torch.finfo(dtype).min, -1e4):
         row[4] = mask
         assert one_draft(row, 4, min_p=0.4, **options)[2] == 0
+
+
+@pytest.mark.parametrize(("temperature", "scale"), [(1e-3, 1.0), (500.0, 7.5), (1.0, -2.0)])
+def test_a_cut_token_has_no_mass_and_no_mask_at_any_setting(temperature, scale):
+    row = torch.tensor([1.0, 0.9, 0, 0, -0.5, torch.nan]) * temperature / scale - 4 * temperature
+    options = {"temperature": temperature, "cfg_scale": scale, "token_range": (0, 5), "min_p": 0.5}
+    options |= {"uncond_logits": torch.zeros(1, 2, 6), "uniforms": torch.zeros(1, 2)}
+    assert one_draft(row, 4, **options)[2] == 0
+    rule = lk.Lantern(torch.zeros(5, 1, dtype=torch.int64), 1)
+    assert one_draft(row, 4, rule=rule, **options)[2] == 1
 
 
 def test_a_greedy_request_pools_from_the_unfiltered_row():

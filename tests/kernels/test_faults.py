@@ -61,17 +61,6 @@ def test_a_request_ignores_its_batch(backend, device):
         assert results(case.run(backend, device)) == [together]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_the_lowest_value_is_a_mask_and_a_stand_in_is_not(dtype, temperature, verify, device):
-    logits = torch.zeros(2, 2, 8, dtype=dtype)
-    logits[0, 0, 5], logits[1, 0, 5] = torch.finfo(dtype).min, -1e4
-    options = {"rule": lk.Lantern(RING.to(device), 0.9), "uniforms": torch.zeros(2, 2)}
-    for cond, uncond in ((logits, None), (torch.zeros_like(logits), logits)):
-        out = verify(cond, [[0, 5]] * 2, uncond_logits=uncond, temperature=temperature, **options)
-        assert out.tolist() == [[0], [5, 0]]
-
-
 def test_shifted_ids(verify, device):
     torch.manual_seed(0)
     logits, tokens, uniforms = torch.randn(6, 4, 8), torch.randint(8, (6, 4)), torch.rand(6, 4)

@@ -81,7 +81,7 @@ def test_the_best_tokens_are_the_float64_loops(backend, device):
     assert np.mean(compared) > 0.9
 
 
-@pytest.mark.parametrize(("vocabulary", "top_k"), [(16_384, 1000), (30_001, 9000), (262_144, 0)])
+@pytest.mark.parametrize(("vocabulary", "top_k"), [(16_384, 1000), (30_001, 9000), (524_288, 0)])
 def test_long_rows(vocabulary, top_k, backend, device):
     case = random_case(1, batch=1, nodes=1, vocabulary=vocabulary)
     case.uncond_logits, case.settings = None, {"top_k": top_k}

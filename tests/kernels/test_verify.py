@@ -89,7 +89,7 @@ def test_random_requests(backend, schedule, device):
 
 @pytest.mark.parametrize(
     ("nodes", "vocabulary", "k"),
-    [(256, 40, 8), (65, 9, 3), (6, 5000, 4096), (6, 16385, 1100), (4, 70_001, 30), (3, 262_144, 4)],
+    [(256, 40, 8), (65, 9, 3), (6, 5000, 4096), (6, 16385, 1100), (4, 70_001, 30), (3, 524_288, 4)],
 )
 def test_large_sizes(nodes, vocabulary, k, backend, device):
     count = 1 if backend == "triton" and device.type == "cpu" else 5

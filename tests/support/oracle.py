@@ -25,7 +25,7 @@ class Oracle:
         self.margin = min(self.margin, abs(a - b) / scale)
 
     def guided(self, cond, uncond):
-        """Masks must be -inf already."""
+        """z. Hard masks must be -inf already. Also sets `barred`: the tokens that may not pool."""
         lo, hi = self.token_range or (0, len(cond))
         z = np.full(len(cond), -np.inf)
         cond = cond[lo:hi]
@@ -34,6 +34,9 @@ class Oracle:
         if not ((cond < np.inf).all() and (other < np.inf).all() and kept.any()):
             raise Unsound
         z[lo:hi][kept] = other[kept] + self.cfg_scale * (cond[kept] - other[kept])
+        self.barred = z < z.max() - 1000
+        for row in () if uncond is None else (cond, other):
+            self.barred[lo:hi] |= row < min(row.max(), 0) - 1000
         return z
 
     def distribution(self, z):
@@ -58,7 +61,7 @@ class Oracle:
             return members, mass, count
         for entry in self.neighbors[x - self.offset]:
             y = int(entry) + self.offset
-            if entry >= 0 and y < len(r):
+            if entry >= 0 and y < len(r) and y != x:
                 if r[y] > 0:
                     self.note(mass + r[y], budget, mass + r[y])
                 if mass + r[y] > budget:
@@ -86,7 +89,7 @@ class Oracle:
             d /= d.sum()
             tried.append(x)
             members, mass = [], 0.0
-            if z[x] > -np.inf:
+            if not self.barred[x]:
                 members, mass, _ = self.pool(r, x, self.budget(r[x], d[x], spent, reach))
             exact, a = min(1, r[x] / d[x]), min(1, (r[x] + mass) / d[x])
             if accepted is None:
@@ -119,7 +122,7 @@ class Oracle:
             tried.append(x)
             if x == best:
                 passing[child] = False
-            elif z[x] > -np.inf:
+            elif not self.barred[x]:
                 _, mass, _ = self.pool(p, x, self.budget(p[x]))
                 if mass > 0:
                     self.note(p[x] + mass, p[best], p[best])

@@ -4,27 +4,69 @@ vLLM lays the chains of B requests, which differ in length, end to end in T rows
 step, such as a temperature, is kept in tables of R entries, and `idx_mapping` finds a request's.
 """
 
+import functools
+import logging
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..core import checks
 from ..core.rules import Exact, Rule
+from ..core.verdict import Status
 from ..ops.distribution import distribution
 from ..ops.uniforms import uniforms
 from ..ops.verify import verify
+from ..reference.masks import MASK_GAP
 
 __all__ = ["rejection_sample"]
 
 _EXACT = Exact()
+_logger = logging.getLogger(__name__)
+
+
+class _FaultLog:
+    """Logs bad statuses without waiting for the device.
+
+    The device counts them, and copies the counts to the host when it gets that far. Each call logs
+    what has arrived, so a GPU's fault appears a step or two late.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        with torch.inference_mode(False):  # so that calls in either mode may update them
+            self.counts = torch.zeros(len(Status), dtype=torch.int64, device=device)
+            self.arrived = torch.zeros_like(
+                self.counts, device="cpu", pin_memory=device.type == "cuda"
+            )
+        self.logged = [0] * len(Status)
+
+    def add(self, statuses: Tensor) -> None:
+        self.counts.index_add_(0, statuses, torch.ones_like(statuses))
+        self.arrived.copy_(self.counts, non_blocking=True)
+        arrived = self.arrived.tolist()
+        for status in Status:
+            new = arrived[status] - self.logged[status]
+            if new and status != Status.OK:
+                message = "%d request(s) had status %s, and got a token that is not a sample"
+                _logger.error(message, new, status.name)
+        self.logged = arrived
+
+
+_fault_log = functools.cache(_FaultLog)
+
+
+def _best_guess(logits: Tensor) -> Tensor:
+    """Each row's argmax, with NaN ranked below ordinary logits and above every kind of mask."""
+    return logits.nan_to_num(-MASK_GAP).argmax(-1)
 
 
 def _draft_probs(
     cache: Any, entries: Tensor, temperature: Tensor, nodes: int, vocabulary: int, backend: str
 ) -> Tensor:
     """[B,N,V], from the drafter's logits [R,steps,V], which vLLM keeps before the temperature."""
-    logits, device = cache.values, entries.device
+    logits = cache.values
+    device = entries.device
     checks.tensor(
         "draft_logits_cache.values", logits, checks.FLOATS, None, device, layout="[R,S,V]"
     )
@@ -33,7 +75,10 @@ def _draft_probs(
         entries = cache.row_mapping[entries].clamp(min=0)
     steps = torch.arange(nodes, device=device).clamp(max=logits.shape[1] - 1)  # a leaf's is unread
     logits = logits[..., :vocabulary][entries[:, None], steps]
-    return distribution(logits, temperature=temperature, backend=backend)
+    probs = distribution(logits, temperature=temperature, backend=backend)
+    # A drafter may know fewer tokens than the target, which must still be able to emit the rest.
+    missing = vocabulary - probs.shape[2]
+    return F.pad(probs, (0, missing)) if missing else probs
 
 
 def rejection_sample(
@@ -60,6 +105,7 @@ def rejection_sample(
     fly_entropy_threshold: float = 0.3,
     fly_entropy_top_k: int = 3,
     skip_masked_vocab_blocks: bool = False,
+    draft_temperature: Tensor | None = None,
     rule: Rule = _EXACT,
     top_k: Tensor | None = None,
     top_p: Tensor | None = None,
@@ -76,6 +122,7 @@ def rejection_sample(
         cu_num_logits: [B+1]: where each request's rows start, then where the last one's end.
         idx_mapping: [B]: each request's entry in the tables.
         temperature, seed: [R]. Temperature 0 is greedy.
+        draft_temperature: [R], at which the drafts were sampled. By default, `temperature`.
         top_k, top_p: [R], for a caller that left these filters out of `target_logits` so that the
             drafts which they cut may pool.
         status: [B], which receives each request's `Status`.
@@ -84,7 +131,7 @@ def rejection_sample(
 
     Returns the tokens, int64 [B,num_speculative_steps+1] padded with -1, and their count, int32
     [B]. vLLM's scheduler counts on a token from every request, so one with a bad status gets the
-    single token 0.
+    likeliest token of its first row that is not masked, and the fault is logged.
     """
     for method, selected in (
         ("synthetic acceptance", synthetic_conditional_rates is not None),
@@ -95,7 +142,8 @@ def rejection_sample(
         if selected:
             raise ValueError(f"vLLM's {method} is not supported; use vLLM's own rejection_sample")
     checks.tensor("target_logits", target_logits, checks.FLOATS, layout="[T,V]")
-    (total, vocabulary), device = target_logits.shape, target_logits.device
+    total, vocabulary = target_logits.shape
+    device = target_logits.device
     checks.tensor("idx_mapping", idx_mapping, checks.INDICES, None, device, layout="[B]")
     batch = len(idx_mapping)
     checks.tensor("cu_num_logits", cu_num_logits, checks.INDICES, (batch + 1,), device)
@@ -103,6 +151,9 @@ def rejection_sample(
     checks.tensor("pos", pos, checks.INDICES, (total,), device)
     checks.tensor("temperature", temperature, checks.FLOATS, None, device, layout="[R]")
     checks.tensor("seed", seed, checks.INDICES, temperature.shape, device)
+    if draft_temperature is None:
+        draft_temperature = temperature
+    checks.tensor("draft_temperature", draft_temperature, checks.FLOATS, temperature.shape, device)
     steps = checks.integer("num_speculative_steps", num_speculative_steps, 1, checks.MAX_NODES - 1)
     nodes = steps + 1
     if not batch <= total <= batch * nodes:
@@ -123,15 +174,19 @@ def rejection_sample(
     tokens = draft_sampled[rows].masked_fill(padding, -1)
     temperature = temperature[idx_mapping]
     if draft_logits_cache is not None:
-        draft_probs = _draft_probs(
-            draft_logits_cache, idx_mapping, temperature, nodes, vocabulary, backend
+        options["draft_probs"] = _draft_probs(
+            draft_logits_cache,
+            idx_mapping,
+            draft_temperature[idx_mapping],
+            nodes,
+            vocabulary,
+            backend,
         )
-        options["draft_probs"] = draft_probs
-        target_logits = target_logits[:, : draft_probs.shape[2]]  # vLLM takes the rest for padding
     # When every chain has its full length, the rows are in place and need no copy.
     full = total == batch * nodes
+    logits = target_logits.unflatten(0, (batch, nodes)) if full else target_logits[rows]
     verdict = verify(
-        target_logits.unflatten(0, (batch, nodes)) if full else target_logits[rows],
+        logits,
         tokens,
         rule=rule,
         temperature=torch.where(temperature > 0, 1.0, temperature),
@@ -142,5 +197,8 @@ def rejection_sample(
     )
     if status is not None:
         status.copy_(verdict.status)
-    verdict.tokens[:, 0].clamp_(min=0)
+    if device.type != "meta":  # it has no contents to copy
+        _fault_log(device).add(verdict.status)
+    first = verdict.tokens[:, 0]
+    first.copy_(torch.where(verdict.length > 0, first, _best_guess(logits[:, 0])))
     return verdict.tokens, verdict.length.clamp(min=1).int()

@@ -8,7 +8,7 @@ from lantern_kernels.adapters import vllm
 from support.hosts import P, follows, recorded
 
 RECORDED = recorded("vllm")
-# What vLLM 0.35.0 passes by name, besides the positional arguments.
+# What vLLM 0.36.0 passes by name, besides the positional arguments and `draft_temperature`.
 KEYWORDS = {
     "use_fp64": False,
     "use_block_verification": False,
@@ -88,6 +88,18 @@ def test_the_tokens_follow_p(sampled_drafts, varied):
     assert abs((length == 2).float().mean() - torch.minimum(P, q).sum()) < 0.03
 
 
+@pytest.mark.parametrize(("known", "draft_temperature"), [(6, 0.25), (4, 1.0)])
+def test_a_drafter_with_its_own_temperature_or_fewer_tokens(known, draft_temperature):
+    count = 3000
+    draft_logits = P.roll(1).log()[:known]
+    q = (draft_logits / draft_temperature).softmax(0)
+    step = chains_of_one_draft(q.multinomial(count, True))
+    step["values"] = draft_logits.expand(count, 3, known)
+    sampled, length = run(step, draft_temperature=torch.full((count,), draft_temperature))
+    assert follows(sampled[:, 0], P) and follows(sampled[length == 2, 1], P)
+    assert abs((length == 2).float().mean() - torch.minimum(P[:known], q).sum()) < 0.03
+
+
 def test_a_request_does_not_depend_on_its_batch():
     step = RECORDED["sampled"]
     together = run(step)[0]
@@ -98,13 +110,29 @@ def test_a_request_does_not_depend_on_its_batch():
         assert torch.equal(run(step | alone)[0][0], together[b])
 
 
-def test_a_fault_gives_token_zero_and_a_status():
-    step, status = chains_of_one_draft(torch.tensor([1, 1, 6]), 0.0), torch.full((3,), -1)
-    step["target_logits"][0] = torch.nan
+def test_a_fault_gives_an_unmasked_token_and_a_status():
+    step = chains_of_one_draft(torch.tensor([1, 1, 1, 1, 6]), 0.0)
+    logits = step["target_logits"]
+    logits[0] = torch.tensor([-torch.inf, -1e4, -1e9, torch.nan, -torch.inf, -torch.inf])
+    logits[2] = torch.tensor([-torch.inf, torch.nan, -3, torch.nan, -2, -1e4])
+    logits[5] = torch.nan  # after a draft that passes
+    status = torch.full((5,), -1)
     sampled, count = run(step, status=status)
-    assert sampled.tolist() == [[0, -1, -1, -1], [1, 1, -1, -1], [0, -1, -1, -1]]
-    assert count.tolist() == [1, 2, 1]
-    assert status.tolist() == [lk.Status.BAD_LOGITS, lk.Status.OK, lk.Status.BAD_TOKEN]
+    assert sampled[:, :2].tolist() == [[3, -1], [4, -1], [1, -1], [1, 1], [1, -1]]
+    assert count.tolist() == [1, 1, 1, 2, 1]
+    assert status.tolist() == [lk.Status.BAD_LOGITS] * 3 + [lk.Status.OK, lk.Status.BAD_TOKEN]
+
+
+def test_each_fault_is_logged_once(device, caplog):
+    vllm._fault_log.cache_clear()
+    good = {name: x.to(device) for name, x in chains_of_one_draft(torch.tensor([1, 1])).items()}
+    with torch.inference_mode():
+        run(good | {"target_logits": good["target_logits"] * torch.nan})
+    for _ in range(3):
+        run(good)[0].tolist()  # vLLM reads each step's tokens
+    assert [message.split(",")[0] for message in caplog.messages] == [
+        "2 request(s) had status BAD_LOGITS"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +143,7 @@ def test_a_fault_gives_token_zero_and_a_status():
         ({}, {"fly_window_size": 2}, "FLy"),
         ({}, {"watermark_key": 0}, "watermarking"),
         ({}, {"top_k": torch.ones(2).int()}, "top_k"),
+        ({}, {"draft_temperature": torch.ones(2)}, "draft_temperature"),
         ({"cu_num_logits": torch.tensor([2])}, {}, "cu_num_logits"),
         ({"values": torch.zeros(1, 2, 6)}, {}, "steps"),
     ],

@@ -6,8 +6,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import lantern_decode as ld
+from lantern_decode.errors import BadValue
 from lantern_decode.models import captions
-from lantern_decode.models.assumptions import AssumedSetting
 from lantern_decode.models.cleaning import clean_caption
 from support.families import save_tokenizer
 from support.models import llamagen, save
@@ -59,25 +59,43 @@ def test_states_equal_a_padded_batchs(encoder):
     states = theirs(padded.input_ids, padded.attention_mask).last_hidden_state
     for caption, row, mask in zip((short, long), states, padded.attention_mask, strict=True):
         torch.testing.assert_close(model.captions(caption), row[mask.bool()])
-    with pytest.warns(UserWarning, match="leaves nothing of '海边的灯塔'"):
-        model.captions("海边的灯塔")
+    assert [model.truncates(caption) for caption in (short, long)] == [False, True]
+    assert [model.truncates("a " * words) for words in (7, 8)] == [False, True]  # and one special
 
 
-def test_a_guessed_encoder_is_told(encoder, monkeypatch):
-    monkeypatch.chdir(encoder.parent)
-    (encoder.parent / "google").mkdir()
-    encoder.rename("google/flan-t5-tiny")
-    monkeypatch.setitem(captions.FLAN_T5, 6, "tiny")
-    with pytest.warns(AssumedSetting, match="assumed google/flan-t5-tiny; --text-encoder"):
-        ld.load_model("gpt.pt", grid=4, heads=2).check("a fox")
+@pytest.mark.parametrize(
+    ("caption", "message"),
+    [
+        ("海边的灯塔", "leaves nothing of '海边的灯塔'"),
+        ("https://example.com/fox", "leaves nothing"),
+        ("a \ud83d fox", r"character 3 is the lone surrogate '\\ud83d'"),
+        ("a" * 10**7, "the limit is 10,000"),
+    ],
+    ids=["Chinese", "link", "surrogate", "long"],
+)
+def test_a_caption_that_cannot_be_read_is_refused(caption, message, encoder):
+    model = load(encoder)
+    for check in (model.check, model.check_negative):
+        with pytest.raises(BadValue, match=message):
+            check(caption)
+    model.check("")
+    assert "encoder" not in vars(model.captions)  # checking needs no weights
+
+
+def test_an_encoder_other_than_the_authors_is_not_guessed(tmp_path):
+    save(llamagen(caption=(8, 768)), tmp_path)
+    model = ld.load_model(tmp_path / "gpt.pt", grid=4, heads=2)
+    model.check(torch.zeros(3, 768))
+    with pytest.raises(BadValue, match="probably --text-encoder google/flan-t5-base"):
+        model.check("a fox")
 
 
 def test_a_wrong_encoder_is_refused(encoder):
     with pytest.raises(ValueError, match="its width is 6, and the model reads 5"):
-        captions.Captions(str(encoder), 8, 5, torch.device("cpu")).load()
+        captions.Captions(str(encoder), 8, 5, torch.device("cpu"))
     weights = load_file(encoder / "model.safetensors")
     del weights["encoder.final_layer_norm.weight"]
     save_file(weights, encoder / "new")
     (encoder / "new").replace(encoder / "model.safetensors")
     with pytest.raises(ValueError, match="final_layer_norm.weight is missing"):
-        load(encoder).check("a fox")
+        load(encoder).condition(["a fox"])

@@ -15,10 +15,11 @@ from safetensors.torch import load_file, save_file
 
 import lantern_decode as ld
 import lantern_kernels as lk
-from lantern_decode.drafters import NAMES
-from lantern_decode.models.assumptions import AssumedSetting
+from lantern_decode.method import DRAFTS
+from lantern_decode.models import eagle
 from lantern_decode.models.base import Context
 from lantern_decode.models.eagle import save_drafter
+from lantern_decode.models.loading import outline_model
 from support import families
 from support.families import CODES
 from support.models import drafter_for, step_without_a_host
@@ -145,7 +146,7 @@ def test_a_trees_states_equal_each_paths(family):
 )
 def test_unusual_configs(name, changes, tmp_path):
     theirs, options = families.save(name, tmp_path, **changes)
-    assert_same_states(ld.load_model(tmp_path, family=name, dtype=torch.float32, **options), theirs)
+    assert_same_states(ld.load_model(tmp_path, dtype=torch.float32, **options), theirs)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,7 @@ def test_a_config_that_the_block_cannot_express(family, changes, message, tmp_pa
     config.get("text_config", config).update(changes)
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=message):
-        ld.load_model(folder)
+        ld.load_model(folder, **family.options)
 
 
 def test_parameters_are_the_first_releases(family):
@@ -216,7 +217,7 @@ def test_a_prefix_is_completed(family, draft):
     assert [result.tokens for result in results] == [tokens] * 3
 
 
-@pytest.mark.parametrize("draft", NAMES)
+@pytest.mark.parametrize("draft", DRAFTS)
 def test_greedy_equals_transformers(family, draft):
     decoder = ld.Decoder(
         family.ours,
@@ -230,7 +231,7 @@ def test_greedy_equals_transformers(family, draft):
     assert family.expected[0] != family.expected[1] and len(set(family.expected[0])) > 3
 
 
-@pytest.mark.parametrize("draft", NAMES[1:])
+@pytest.mark.parametrize("draft", [draft for draft in DRAFTS if draft != "none"])
 @pytest.mark.filterwarnings("ignore:.*lantern rule distorts")
 def test_sampling_keeps_the_forced_tokens(family, draft):
     model, relaxed = family.ours, draft != "recall"
@@ -243,12 +244,12 @@ def test_sampling_keeps_the_forced_tokens(family, draft):
         assert [max(0, token + 1 - CODES) for token in result.tokens] == rows.get(
             family.name, [0] * 9
         )
-        assert result.image.size == (2 * model.grid, 2 * model.grid) == (model.side(),) * 2
+        assert result.image.size == (2 * model.grid, 2 * model.grid) == model.image_size()
 
 
 def test_pixels_and_back(family):
     model = family.ours
-    tokens = model.encode(torch.rand(2, 3, model.side(), model.side()) * 2 - 1)
+    tokens = model.encode(torch.rand(2, 3, *model.image_size()) * 2 - 1)
     assert tokens.shape == (2, model.length)
     if family.name == "janus":
         expected = family.theirs.decode_image_tokens(tokens.cpu()).permute(0, 3, 1, 2)
@@ -271,13 +272,14 @@ def test_train_then_generate(family, lantern, tmp_path):
     lines = (tmp_path / "out/results.jsonl").read_text().splitlines()
     assert [json.loads(line)["prompt"] for line in lines] == PROMPTS
     with Image.open(tmp_path / "out/00001.png") as image:
-        assert image.width == family.ours.side()
+        assert image.size == family.ours.image_size()
 
 
-@pytest.mark.parametrize("option", [{"heads": 64}, {"text_encoder": "t5"}])
-def test_an_option_for_llamagen_is_said_to_have_no_effect(option, family):
-    with pytest.warns(UserWarning, match=f"{next(iter(option))} has no effect"):
-        ld.load_model(family.folder, **family.options, **option)
+def test_options_for_llamagen(family):
+    with pytest.warns(UserWarning, match="text_encoder has no effect"):
+        outline_model(family.folder, **family.options, text_encoder="t5")
+    with pytest.raises(ValueError, match="has 4 heads, not 64"):
+        outline_model(family.folder, **family.options, heads=64)
 
 
 def test_damaged_folders(family, tmp_path):
@@ -317,23 +319,6 @@ def test_a_pixel_decoder_with_nan_is_refused(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["lumina"], indirect=True)
-@pytest.mark.parametrize(
-    ("name", "kind", "grid", "told"),
-    [
-        ("models--Alpha-VLLM--Lumina-mGPT-7B-512/snapshots/c768d", "Lumina", 32, None),
-        ("lumina_1024_tuned/checkpoint-512", "Lumina", 64, "assumed 64,.*_1024_.*--grid"),
-        ("my-lumina", "Lumina", 48, "assumed 48.*--grid"),
-        ("tuned", "Anole", 32, "assumed Anole.*--family"),
-    ],
-)
-def test_what_a_chameleons_name_tells(name, kind, grid, told, family, tmp_path, recwarn):
-    model = ld.load_model(shutil.copytree(family.folder, tmp_path / name))
-    assert (type(model).__name__, model.grid) == (kind, grid)
-    said = "".join(str(w.message) for w in recwarn if w.category is AssumedSetting)
-    assert re.search(told or "^$", said)
-
-
-@pytest.mark.parametrize("family", ["lumina"], indirect=True)
 def test_luminas_head_norms_have_a_row_for_each_shard(family, tmp_path):
     def shard(path):  # the first two heads share one row, and the last two another
         weights, rows = load_file(path), torch.arange(2.0)[:, None].repeat(1, 8)
@@ -352,15 +337,21 @@ def test_luminas_head_norms_have_a_row_for_each_shard(family, tmp_path):
 
 
 def test_only_chameleons_drafters_read_the_prompt(family):
+    def read_ids(ids, states, rotary, context):
+        assert torch.equal(context.start, prefix.start)
+        return ids
+
     model = family.ours
     prefix = model.condition(PROMPTS)
-    assert torch.equal(prefix.drafter_start, prefix.start)
-    table, tokens = model.drafter_embedding(), torch.arange(model.vocabulary, device=model.device)
-    assert torch.equal(table[model.drafter_ids(tokens)], model.embed(tokens))
+    tokens = torch.arange(model.vocabulary, device=model.device).repeat(4, 1)
+    ids = eagle.read_sequence(read_ids, model, prefix, tokens, None)
+    prompt, image = ids.tensor_split([-model.vocabulary], 1)
+    table = eagle.drafter_embedding(model)
+    assert torch.equal(table[image], model.embed(tokens))
     if family.name in ("anole", "lumina"):  # as LANTERN's do
-        assert torch.equal(table[prefix.drafter_ids], prefix.embeds)
+        assert torch.equal(table[prompt], prefix.embeds[:, 1:])
     else:
-        assert not prefix.drafter_ids.any()
+        assert not prompt.any()
 
 
 @pytest.mark.parametrize("family", ["janus"], indirect=True)

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 import lantern_decode as ld
-from lantern_decode.drafters import NAMES
 from lantern_decode.drafters.static import DEFAULT_TREE
+from lantern_decode.method import DRAFTS
 from lantern_decode.models.eagle import read_sequence
 from support import upstream
 from support.models import logits_without_a_cache
@@ -52,7 +52,7 @@ def test_states_of_the_model_and_its_drafter(c2i, source):
     assert_close(guesses, expected["drafter_hidden"], source)
 
 
-@pytest.mark.parametrize("draft", NAMES)
+@pytest.mark.parametrize("draft", DRAFTS)
 def test_greedy_tokens(draft, c2i, source):
     model, drafter, expected = c2i
     nodes = 32 if draft in ("recall", "corrected") else "auto"  # which would depend on timings

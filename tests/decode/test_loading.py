@@ -122,48 +122,10 @@ def test_a_config_beside_the_weights_counts_if_it_fits(folder):
     assert ld.load_model(folder / "gpt.pt", **SIZES).grid == 4
 
 
-@pytest.mark.parametrize(
-    ("name", "grid"),
-    [
-        ("c2i_XL_384_ema.pt", 24),
-        ("c2i-xl-448px.pt", 28),
-        ("bs256_384x384_step_512.pt", 24),
-        ("c2i_B_256_ds8.pt", 32),
-        ("XL_384/checkpoints/0000512.pt", 24),
-        ("XL_384/0012000/consolidated.pth", 24),
-        ("models--someone--XL-512/snapshots/a384b/weights.pt", 32),
-        ("0012000.pt", 16),
-    ],
-)
-def test_a_guessed_grid_is_told(name, grid, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("guess")
-    save(llamagen(), folder)
-    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    with pytest.warns(AssumedSetting, match=f"assumed {grid},.*--grid overrides"):
-        assert ld.load_model((folder / "gpt.pt").rename(folder / name), heads=2).grid == grid
-
-
-def test_a_size_in_the_files_name_outranks_a_config_that_it_shares(folder):
-    (folder / "config.json").write_text('{"block_size": 256, "hidden_size": 16}')
-    path = (folder / "gpt.pt").rename(folder / "tuned_384.pt")
-    with pytest.warns(AssumedSetting, match="assumed 24"):
-        assert ld.load_model(path, heads=2).grid == 24
-    assert ld.load_model(path.rename(folder / "tuned_256.pt"), heads=2).grid == 16
-
-
 def test_a_record_that_gives_no_grid_is_no_refusal(folder):
     state = torch.load(folder / "gpt.pt") | {"args": {"image_size": (256, 512)}}
     torch.save(state, folder / "gpt.pt")
     assert ld.load_model(folder / "gpt.pt", **SIZES).grid == 4
-
-
-def test_a_published_name_is_no_guess(folder):
-    assert ld.load_model((folder / "gpt.pt").rename(folder / "c2i_XL_384.pt"), heads=2).grid == 24
-
-
-def test_guessed_heads_are_told():
-    with pytest.warns(AssumedSetting, match="heads; assumed 2; --heads overrides"):
-        ld.load_model(upstream.checkpoints("small") / "llamagen-c2i/gpt.pt", grid=6)
 
 
 class Touch:
@@ -198,7 +160,7 @@ def test_mismatched_files(folder):
         ("not a LlamaGen model", "vq.pt", SIZES),
         ("not a VQGAN", "gpt.pt", SIZES | {"vq": folder / "gpt.pt"}),
         ("5 codes", "gpt.pt", SIZES | {"vq": folder / "other.pt"}),
-        ("give --heads", "gpt.pt", {}),
+        ("--heads N", "gpt.pt", {}),
         ("3 heads", "gpt.pt", {"heads": 3}),
         ("LlamaGen, Anole, Lumina-mGPT, Janus-Pro and Emu3", "drafter", {}),
         ("text encoder", "gpt.pt", {"tokenizer": folder}),

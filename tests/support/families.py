@@ -106,6 +106,7 @@ def save(family, folder, **changes):
     model.save_pretrained(folder)
     options = {"grid": 4 if family == "lumina" else 3}
     if family in ("anole", "lumina"):
+        options["family"] = family
         options["vq"] = folder / "vqgan.ckpt"
         torch.save({"state_dict": _reseed(small_vq(CODES)).state_dict()}, options["vq"])
     return model, options

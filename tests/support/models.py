@@ -7,10 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lantern_decode as ld
-from lantern_decode.engine.guidance import Guidance
-from lantern_decode.engine.runner import Runner
 from lantern_decode.models.base import Shape
-from lantern_decode.models.eagle import Eagle, save_drafter
+from lantern_decode.models.eagle import Eagle, drafter_vocabulary, save_drafter
 from lantern_decode.models.layers import LLAMAGEN_KEYS, split_blocks
 from lantern_decode.models.llamagen import LlamaGen
 from lantern_decode.models.vqgan import VQGAN, VQConfig
@@ -31,7 +29,7 @@ def llamagen(vocabulary=12, grid=4, **conditioning):
 
 def drafter_for(model, **options):
     torch.manual_seed(1)
-    network = Eagle(model.shape, model.drafter_vocabulary, **options)
+    network = Eagle(model.shape, drafter_vocabulary(model), **options)
     return network.to(model.device).eval().requires_grad_(False)
 
 
@@ -49,7 +47,7 @@ def save(model, folder):
     (folder / "drafter").mkdir()
     save_drafter(drafter_for(model), folder / "drafter", torch.float32)
     files = ["--model", str(folder / "gpt.pt"), "--vq", str(folder / "vq.pt")]
-    return [*files, "--grid", str(model.grid), "--heads", "2", "--device", "cpu"]
+    return [*files, "--grid", str(model.grid), "--heads", "2"]
 
 
 @torch.no_grad()
@@ -72,8 +70,9 @@ def step_without_a_host(model, draft):
             return result
 
     decoder = ld.Decoder(model, drafter_for(model), draft=draft, log_probs=True, **small(draft))
-    runner = Runner(model, decoder._methods, Guidance(2), 2, 8)
+    runner = decoder._new_runner(decoder.method.resolved(model, 2))
+    runner.reserve(images=2, rows=2, prompt_slots=8)
     model.rotary  # noqa: B018 (a prefill would have moved it to the device)
     with Watch():
-        runner.step(2, max(decoder._methods))
+        runner.step(2, runner.method)
     return devices

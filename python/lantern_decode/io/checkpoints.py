@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..errors import BadValue
 from .hub import FOLDER_FILES
 from .hub import locate as locate
 
@@ -35,16 +36,16 @@ def first_line(error: BaseException) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())  # from bytes, any BOM is understood
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    except (ValueError, RecursionError) as error:
+        raise BadValue(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
-        raise ValueError(f"{path} must hold a JSON object")
+        raise BadValue(f"{path} must hold a JSON object")
     return value
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """The config.json that belongs to a folder, or to a weights file in such a folder."""
-    if path.is_file() and path.name not in FOLDER_FILES:
+    if not path.is_dir() and path.name not in FOLDER_FILES:
         return {}
     config = (path if path.is_dir() else path.parent) / "config.json"
     return read_json(config) if config.exists() else {}
@@ -66,7 +67,7 @@ def weight_files(path: Path) -> list[Path]:
         if (index := path / f"{name}.index.json").exists():
             shards = read_json(index).get("weight_map", {}).values()
             return [path / Path(shard).name for shard in sorted(set(shards))]
-    raise ValueError(f"{path} holds neither {' nor '.join(FOLDER_FILES)}; name the weights file")
+    raise BadValue(f"{path} holds neither {' nor '.join(FOLDER_FILES)}; name the weights file")
 
 
 def read_file(path: Path) -> Any:
@@ -76,11 +77,11 @@ def read_file(path: Path) -> Any:
         with torch.serialization.safe_globals(_HARMLESS):
             return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
-        raise ValueError(f"{path} is not a checkpoint, or is one that would run code") from error
+        raise BadValue(f"{path} is not a checkpoint, or is one that would run code") from error
     except (FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # a damaged file can fail anywhere in the readers
-        raise ValueError(f"{path} is truncated or not a checkpoint: {first_line(error)}") from error
+        raise BadValue(f"{path} is truncated or not a checkpoint: {first_line(error)}") from error
 
 
 def _read_settings(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,7 +101,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     for file in weight_files(path):
         state = read_file(file)
         if not isinstance(state, Mapping):
-            raise ValueError(f"{file} holds no named weights")
+            raise BadValue(f"{file} holds no named weights")
         settings |= read_metadata(file) | _read_settings(state)
         for wrapper in ("model", "module", "state_dict", "model_state_dict", "ema"):
             if isinstance(state.get(wrapper), Mapping):
@@ -122,22 +123,11 @@ def check_shapes(
     for key in [*sorted(wanted), *sorted(weights.keys() - wanted.keys())]:
         found, needed = (list(d[key].shape) if key in d else "absent" for d in (weights, wanted))
         if found != needed:
-            raise ValueError(f"its {spell(key)} is {found} and should be {needed}")
+            raise BadValue(f"its {spell(key)} is {found} and should be {needed}")
 
 
 def check_finite(weights: Mapping[str, Tensor]) -> None:
     """For pixel decoders, where nothing else would notice: NaN pixels are saved as black."""
     for key, value in weights.items():
         if not value.isfinite().all():
-            raise ValueError(f"its {key} holds NaN or infinity, so the file is damaged")
-
-
-def assign(
-    module: nn.Module, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
-) -> None:
-    """Gives a module built on the meta device exactly these weights, frozen."""
-    check_shapes(weights, module.state_dict())
-    # A copy, so that nothing stays mapped to a file that may change.
-    placed = {key: value.to(device, dtype, copy=True) for key, value in weights.items()}
-    module.load_state_dict(placed, assign=True)
-    module.eval().requires_grad_(False)
+            raise BadValue(f"its {key} holds NaN or infinity, so the file is damaged")

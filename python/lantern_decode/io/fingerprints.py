@@ -32,8 +32,7 @@ def of_checkpoint(name: str | Path) -> str:
 
 def _of_file(path: Path) -> str | None:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
     except OSError:  # whoever reads it says why
         return None
 

@@ -3,15 +3,20 @@
 import glob
 import logging
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from ..errors import BadValue
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 FOLDER_FILES = ("model.safetensors", "pytorch_model.bin")  # the weights that config.json describes
 _SMALL = ("*.json", "*.model", "*.txt", "*.jinja")  # configs and tokenizers
 _PART = re.compile(r"config\.json|.+\.index\.json|.+-\d+-of-\d+\.\w+")  # means its whole folder
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
+_HUB_NAME = re.compile(
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:@(?P<revision>refs/pr/\d+|\w[\w.-]*))?"
+    r"(?:/(?P<inner>.+))?"
+)
 
 
 def one_line(error: object) -> str:
@@ -31,7 +36,8 @@ def _ask(name: str | Path, function: str, *args: str, **options: Any) -> Any:
     try:
         return getattr(huggingface_hub, function)(*args, **options)
     except Exception as error:  # its errors share no base class
-        reason, cause = one_line(error), error.__cause__
+        reason = one_line(error)
+        cause = error.__cause__
         if hasattr(cause, "server_message") and cause and one_line(cause) not in reason:
             reason = one_line(cause)  # a 403 or a 429 comes wrapped in "check your connection"
         message = f"{name} is not a local path, and the hub did not serve it: {reason}"
@@ -40,9 +46,32 @@ def _ask(name: str | Path, function: str, *args: str, **options: Any) -> Any:
         logger.removeFilter(worth_printing)
 
 
+class _Remote(NamedTuple):
+    """A folder or a file on the hub."""
+
+    name: str  # as the user wrote it
+    repository: str
+    revision: str | None
+    folder: str
+    file: str  # empty for the whole folder
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{self.file}".lstrip("/")
+
+    def ask(self, function: str, *args: str, **options: Any) -> Any:
+        return _ask(self.name, function, self.repository, *args, revision=self.revision, **options)
+
+    def fetch(self, *patterns: str) -> Path:
+        """Downloads the matching files of its folder, and returns the local folder."""
+        within = [f"{glob.escape(self.folder)}/{pattern}".lstrip("/") for pattern in patterns]
+        return Path(self.ask("snapshot_download", allow_patterns=within)) / self.folder
+
+
 def _snapshot(path: Path) -> Path:
     """For a repository's folder in the hub's cache, the folder that holds its files."""
-    snapshots, main = path / "snapshots", path / "refs/main"
+    snapshots = path / "snapshots"
+    main = path / "refs/main"
     if not snapshots.is_dir() or (path / "config.json").exists():
         return path
     if main.is_file():
@@ -51,64 +80,62 @@ def _snapshot(path: Path) -> Path:
     return found[0] if len(found) == 1 else path
 
 
-def _parse(name: str | Path) -> Path | tuple[str, str]:
-    """A local path, or else a repository and the path within it."""
+def _parse(name: str | Path) -> Path | _Remote:
     path = Path(name).expanduser()
     if path.exists():
         return path.parent if _PART.fullmatch(path.name) else _snapshot(path)
     match = _HUB_NAME.fullmatch(str(name).rstrip("/"))
-    if not match or match[1].endswith(SUFFIXES) or Path(path.parts[0]).exists():
+    if not match or match["repository"].endswith(SUFFIXES) or Path(path.parts[0]).exists():
         raise FileNotFoundError(f"{name} does not exist")
-    folder, _, file = (match[2] or "").rpartition("/")
-    return match[1], folder if _PART.fullmatch(file) else match[2] or ""
+    inner = match["inner"] or ""
+    folder, _, file = inner.rpartition("/")
+    if _PART.fullmatch(file):
+        file = ""
+    elif not re.search(r"\.[a-z]+$", file):
+        folder = inner
+        file = ""
+    return _Remote(str(name), match["repository"], match["revision"], folder, file)
 
 
-def _fetch(name: str | Path, repository: str, folder: str, *patterns: str) -> Path:
-    within = [f"{glob.escape(folder)}/{pattern}".lstrip("/") for pattern in patterns]
-    return Path(_ask(name, "snapshot_download", repository, allow_patterns=within)) / folder
-
-
-def locate_tokenizer(name: str | Path) -> Path:
-    """The folder of a tokenizer's files. No weights are fetched."""
+def check_exists(name: str | Path) -> None:
+    """Raises FileNotFoundError as `locate` would, and downloads no weights."""
     found = _parse(name)
     if isinstance(found, Path):
-        return found if found.is_dir() else found.parent
-    return _fetch(name, *found, *_SMALL)
+        return
+    if not found.file:
+        found.fetch("config.json")
+    elif not isinstance(found.ask("try_to_load_from_cache", found.path), str):
+        _ask(name, "get_hf_file_metadata", found.ask("hf_hub_url", found.path))
 
 
-def locate(name: str | Path, check: Callable[[Path], object] | None = None) -> Path:
-    """A local path, or the download of `owner/repository`, or of a folder or file in it.
-
-    `check` sees a folder's small files first, and may raise before its weights are fetched.
-    """
+def locate_small_files(name: str | Path) -> Path:
+    """What `locate` will return. Its config and tokenizer are there, but maybe not its weights."""
     found = _parse(name)
     if isinstance(found, Path):
         return found
-    repository, inner = found
-    folder, _, file = inner.rpartition("/")
-    if not re.search(r"\.[a-z]+$", file):
-        return _fetch_folder(name, repository, inner, check)
+    if not found.file:
+        return found.fetch(*_SMALL)
+    patterns = _SMALL if found.file in FOLDER_FILES else ["config.json"]
     try:
-        patterns = _SMALL if file in FOLDER_FILES else ["config.json"]
-        beside = _fetch(name, repository, folder, *patterns)
-    except FileNotFoundError:
-        pass  # offline, the file may still be in the cache; if not, asking for it gives the reason
-    else:
-        if check is not None and file in FOLDER_FILES:
-            check(beside)
-    return Path(_ask(name, "hf_hub_download", repository, inner))
+        return found.fetch(*patterns) / found.file
+    except (
+        FileNotFoundError
+    ):  # offline, the file may be in the cache; if not, this gives the reason
+        return Path(found.ask("hf_hub_download", found.path))
 
 
-def _fetch_folder(
-    name: str | Path, repository: str, inner: str, check: Callable[[Path], object] | None
-) -> Path:
-    folder = _fetch(name, repository, inner, *_SMALL)
-    if check is not None:
-        check(folder)
+def locate(name: str | Path) -> Path:
+    """A local path, or the download of `owner/repository[@revision]` or a folder or file in it."""
+    found = _parse(name)
+    if isinstance(found, Path):
+        return found
+    folder = locate_small_files(name)
+    if found.file:
+        return Path(found.ask("hf_hub_download", found.path))
     for weights in ("model*.safetensors", "pytorch_model*.bin"):  # one copy is enough
-        _fetch(name, repository, inner, weights)
+        found.fetch(weights)
         if any(folder.glob(weights)):
             return folder
-    files = [f for f in _ask(name, "list_repo_files", repository) if f.endswith(SUFFIXES)]
+    files = [file for file in found.ask("list_repo_files") if file.endswith(SUFFIXES)]
     choices = ", ".join(files) or "no weights"
-    raise ValueError(f"name one file, as {repository}/FILE, from: {choices}")
+    raise BadValue(f"name one file, as {found.repository}/FILE, from: {choices}")

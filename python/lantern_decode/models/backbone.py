@@ -3,19 +3,21 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lantern_kernels.nn import Rotary
 
+from ..errors import BadValue
 from ..extras import pretrained
-from ..io import checkpoints, hub
+from ..io import checkpoints
 from .base import Context, ImageModel, Prefix, Prompt, Shape
+from .grids import Grid
 from .layers import TRANSFORMERS_KEYS, Block, SwinBlock, run_blocks, stack_blocks
+from .weights import assign, weightless
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SUPPORTED = {  # what `Block` can express. The other rotary types change with the length.
     "model_type": ("llama", "chameleon", "emu3_text_model"),
     "hidden_act": ("silu", "swish"),
@@ -26,19 +28,31 @@ _SUPPORTED = {  # what `Block` can express. The other rotary types change with t
 
 def _check_config(config: Any) -> None:
     if getattr(config, "quantization_config", None):
-        raise ValueError("its weights are quantised, and only floating-point ones are supported")
+        raise BadValue("its weights are quantised, and only floating-point ones are supported")
     text = config.get_text_config().to_dict()
     settings = text | (text.get("rope_parameters") or {})
     for key, allowed in _SUPPORTED.items():
         if settings.get(key) not in (None, *allowed):
             choices = ", ".join(map(repr, allowed))
-            raise ValueError(f"its {key} is {settings[key]!r}, and the supported are: {choices}")
+            raise BadValue(f"its {key} is {settings[key]!r}, and the supported are: {choices}")
+
+
+def _shape(config: Any) -> Shape:
+    heads = config.num_attention_heads
+    return Shape(
+        layers=config.num_hidden_layers,
+        heads=heads,
+        kv_heads=config.num_key_value_heads or heads,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        width=config.hidden_size,
+        inner=config.intermediate_size,
+    )
 
 
 def _take_block(layer: nn.Module, shape: Shape, config: Any) -> Block:
     state = stack_blocks(layer.state_dict(prefix="layers.0."), TRANSFORMERS_KEYS)
     state = {key.removeprefix("layers.0."): value for key, value in state.items()}
-    with torch.device("meta"):
+    with weightless():
         block = (SwinBlock if getattr(config, "swin_norm", False) else Block)(
             shape,
             config.rms_norm_eps,
@@ -46,73 +60,73 @@ def _take_block(layer: nn.Module, shape: Shape, config: Any) -> Block:
             attention_bias="qkv.bias" in state,
             mlp_bias="down.bias" in state,
         )
-    checkpoints.assign(block, state, torch.device("cpu"), state["qkv.weight"].dtype)
+    assign(block, state, state["qkv.weight"].device, state["qkv.weight"].dtype)
     return block
-
-
-def _load_tokenizer(folder: Path, name: str) -> Any:
-    if not any((folder / file).exists() for file in _TOKENIZER_FILES):
-        raise ValueError(
-            f"{name} has no tokenizer files (tokenizer.json and tokenizer_config.json); copy them "
-            "from the model that it was tuned from, or name that model with --tokenizer"
-        )
-    with pretrained(f"the tokenizer of {name}") as transformers:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 class Backbone(ImageModel):
     """A family sets `architecture`, and its `__init__` keeps the parts of it that it needs."""
 
     architecture: str  # the class in transformers
-    drafters_read_text = False  # if not, they read token 0 in the prompt's slots
 
-    def __init__(self, backbone: Any, tokenizer: Any) -> None:
-        super().__init__()
+    def __init__(self, backbone: Any, tokenizer: Any, *, codes: int, grid: Grid) -> None:
         config = backbone.config
-        self.embed_tokens, self.tokenizer = backbone.embed_tokens, tokenizer
-        heads, width = config.num_attention_heads, config.hidden_size
-        head_dim = getattr(config, "head_dim", None) or width // heads
-        kv_heads, inner = config.num_key_value_heads or heads, config.intermediate_size
-        self.shape = Shape(config.num_hidden_layers, heads, kv_heads, head_dim, width, inner)
+        super().__init__(_shape(config), codes=codes, grid=grid)
+        self.tokenizer = tokenizer
+        self.positions: int = config.max_position_embeddings
+        self.embed_tokens = backbone.embed_tokens
         self.layers = nn.ModuleList()
         while backbone.layers:  # each is freed as it goes, so the weights are never held twice
             self.layers.append(_take_block(backbone.layers.pop(0), self.shape, config))
-        self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.norm = nn.RMSNorm(self.shape.width, config.rms_norm_eps)
         self.norm.weight = backbone.norm.weight
         rotary = backbone.rotary_emb
         self.rotary = Rotary(rotary.inv_freq.float(), float(rotary.attention_scaling))
 
     @classmethod
     @abstractmethod
-    def wrap(cls, model: Any, tokenizer: Any, names: Sequence[str], grid: int | None) -> Self:
-        """Takes transformers' `model` apart. `names` may tell the size that it was trained at."""
+    def wrap(cls, model: Any, tokenizer: Any, grid: Grid | None) -> "Backbone":
+        """Takes transformers' `model` apart."""
 
     @abstractmethod
     def prompt_ids(self, prompt: str) -> tuple[list[int], list[int]]:
         """The ids before the image, with the prompt and without it."""
 
     @classmethod
-    def mend(cls, model: Any, folder: Path, keys: set[str]) -> set[str]:
+    def repair(cls, model: Any, folder: Path, keys: set[str]) -> set[str]:
         """A chance to load weights whose shapes transformers refused. Returns those still left."""
         return keys
+
+    @classmethod
+    def uses(cls, key: str) -> bool:
+        """Whether a checkpoint must hold this weight."""
+        return True
+
+    @classmethod
+    def outline(cls, folder: Path, tokenizer: Any, grid: Grid | None) -> "Backbone":
+        """The model that `folder`'s config describes, with no weights."""
+        with pretrained(str(folder)) as transformers:
+            architecture = getattr(transformers, cls.architecture)
+            config = architecture.config_class.from_pretrained(folder)
+            _check_config(config)
+            with weightless():
+                model = architecture(config)
+            wrapped = cls.wrap(model.requires_grad_(False), tokenizer, grid)
+            wrapped.prompt_ids("")  # fails if the tokenizer lacks the family's special tokens
+        return wrapped
 
     @classmethod
     def load(
         cls,
         folder: Path,
-        names: Sequence[str],
-        grid: int | None,
-        tokenizer_name: str | Path | None,
+        tokenizer: Any,
+        grid: Grid | None,
         device: torch.device,
         dtype: torch.dtype,
-    ) -> Self:
+    ) -> "Backbone":
         checkpoints.weight_files(folder)
-        source = hub.locate_tokenizer(tokenizer_name) if tokenizer_name else folder
-        tokenizer = _load_tokenizer(source, str(tokenizer_name or folder))
         with pretrained(str(folder)) as transformers:
-            architecture = getattr(transformers, cls.architecture)
-            _check_config(architecture.config_class.from_pretrained(folder))
-            model, report = architecture.from_pretrained(
+            model, report = getattr(transformers, cls.architecture).from_pretrained(
                 folder,
                 dtype=dtype,
                 key_mapping={checkpoints.WRAPPERS: ""},
@@ -120,29 +134,34 @@ class Backbone(ImageModel):
                 ignore_mismatched_sizes=True,
             )
             # transformers would fill these with random numbers.
-            wrong = cls.mend(model, folder, {entry[0] for entry in report["mismatched_keys"]})
+            wrong = cls.repair(model, folder, {entry[0] for entry in report["mismatched_keys"]})
             wrong |= {key for key in report["missing_keys"] if cls.uses(key)}
             if wrong:
-                raise ValueError(f"its {min(wrong)} is missing or has the wrong shape")
+                raise BadValue(f"its {min(wrong)} is missing or has the wrong shape")
             # The weights are views of their files, and a file stays in memory while one is left.
             for key, weight in model.model.named_parameters():
-                if ".layers." not in f".{key}":  # those are copied as they become blocks
+                if cls.uses(key) and ".layers." not in f".{key}":  # a layer is copied into a block
                     weight.data = weight.data.clone()
-            wrapped = cls.wrap(model.requires_grad_(False), tokenizer, names, grid)
+            wrapped = cls.wrap(model.requires_grad_(False), tokenizer, grid)
             if not wrapped.needs_vq:
                 checkpoints.check_finite(dict(model.model.vqmodel.named_parameters("vqmodel")))
         return wrapped.to(device).eval().requires_grad_(False)
 
-    @classmethod
-    def uses(cls, key: str) -> bool:
-        """Whether a checkpoint must hold this weight."""
-        return True
-
     def text_ids(self, text: str) -> list[int]:
-        ids = self.tokenizer(text, add_special_tokens=False).input_ids
+        ids = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         if max(ids, default=0) >= self.embed_tokens.num_embeddings:
-            raise ValueError(f"the tokenizer is not this model's, which has no token {max(ids)}")
+            raise BadValue(f"the tokenizer is not this model's, which has no token {max(ids)}")
         return ids
+
+    def check(self, prompt: Prompt) -> None:
+        super().check(prompt)
+        count = len(self.prompt_ids(str(prompt))[0])
+        room = self.positions - (self.length - 1)  # the image's last token is never an input
+        if count > room:
+            raise BadValue(
+                f"the prompt takes {count:,} tokens, and the model's {self.positions:,} positions "
+                f"leave {room:,} beside the image"
+            )
 
     def condition(
         self, prompts: Sequence[Prompt], negatives: Sequence[Prompt | None] | None = None
@@ -154,9 +173,7 @@ class Backbone(ImageModel):
         slots = max(map(len, rows))
         ids = torch.tensor([[0] * (slots - len(row)) + row for row in rows], device=self.device)
         lengths = torch.tensor([len(row) for row in rows], device=self.device)
-        start = slots - lengths
-        drafted = ids if self.drafters_read_text else torch.zeros_like(ids)
-        return Prefix(self.embed_tokens(ids), start, lengths, drafted, start)
+        return Prefix(self.embed_tokens(ids), slots - lengths, lengths, ids)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return run_blocks(self.layers, self.norm, x, self.rotary, context)

@@ -6,19 +6,24 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
 import lantern_kernels as lk
 from lantern_kernels.nn import Rotary
 
+from ..errors import BadType, BadValue
 from ..io import images
+from .grids import Grid, check_grid, grid_size
 from .vqgan import VQGAN
 
 Prompt = int | str | Tensor  # a class, a caption, or a caption's encoder states [length, width]
 
 
 class Shape(NamedTuple):
+    """A transformer's sizes. They set its KV cache's, and those of a drafter trained for it."""
+
     layers: int
     heads: int
     kv_heads: int
@@ -28,76 +33,109 @@ class Shape(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    """The P left-padded slots that come before the image."""
+    """The prompts of R rows, left-padded to the P cache slots that come before the image."""
 
     embeds: Tensor  # [R,P,width]
-    start: Tensor  # [R]: the first slot that is not padding
-    origin: Tensor  # [R]: the position of the image's first token
-    drafter_ids: Tensor  # [R,P]: the tokens that a drafter reads in these slots
-    drafter_start: Tensor  # [R]: `start`, as the model's drafters were trained to see it
+    start: Tensor  # int64 [R]: the first slot that is not padding
+    origin: Tensor  # int64 [R]: the position of the image's first token
+    ids: Tensor | None = None  # [R,P]: the tokens that were embedded, if the prompts are tokens
 
     def rows(self, index: Tensor | slice) -> "Prefix":
-        return Prefix(*(field[index] for field in self))
+        """The prefix of some of the rows."""
+        ids = None if self.ids is None else self.ids[index]
+        return Prefix(self.embeds[index], self.start[index], self.origin[index], ids)
 
     @property
     def shift(self) -> Tensor:
-        """[R]: a slot's position minus its number, when the prefix begins at slot 0."""
+        """[R]: a slot's position minus its number."""
         return self.origin - self.embeds.shape[1]
 
 
 class Context(NamedTuple):
-    """Where a pass's inputs stand, and what they attend to. Its [R] tensors are int64.
+    """Where a pass's M inputs stand, and what they attend to. Use `positions` and `attend`.
 
-    With no `tree`, the inputs are whole left-padded sequences from slot 0, each slot sees those
-    before it, and slot s has position s + shift. Otherwise they are the tree's last M nodes: node n
-    goes in slot root + n, has position root + depth[n] + shift, and sees the slots before the
-    root and its own ancestors.
+    With no `tree`, the inputs are whole left-padded sequences from slot 0, and each slot sees those
+    before it. Otherwise they are the tree's last M nodes: node n goes in slot root + n, and sees
+    the slots before the root and its own ancestors.
     """
 
-    start: Tensor  # [R]: the first slot that is not padding
-    shift: Tensor  # [R]
+    start: Tensor  # int64 [R]: the first slot that is not padding
+    shift: Tensor  # int64 [R]: a slot's position minus its number
     cache: Tensor | None = None  # [layers,2,R,Hkv,S,D], which the pass writes. A tree needs one.
     tree: lk.Tree | None = None  # [N] or [R,N]
-    root: Tensor | None = None  # [R]: the slot of the tree's node 0
+    root: Tensor | None = None  # int64 [R]: the slot of the tree's node 0
+
+    def positions(self, count: int) -> Tensor:
+        """The positions [R,M] of `count` inputs.
+
+        Padding may lie below 0 and unused nodes past the image's end, so clamp a table's index.
+        """
+        if self.tree is None:
+            return self.shift[:, None] + torch.arange(count, device=self.shift.device)
+        assert self.root is not None
+        depth = self.tree.to(self.root.device).depth
+        return (self.root + self.shift)[:, None] + depth[..., -count:]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Caches `k` and `v` [R,Hkv,M,D], and returns attention [R,H,M,D] for `q` [R,H,M,D]."""
+        count = q.shape[2]
+        slots = torch.arange(count, device=q.device)
+        if self.tree is None:
+            if self.cache is not None:
+                self.cache[layer, :, :, :, :count] = torch.stack([k, v])
+            query = slots[:, None]
+            seen = (slots <= query) & (slots >= self.start[:, None, None, None])
+            group = q.shape[1] // k.shape[1]
+            k = k.repeat_interleave(group, 1)
+            v = v.repeat_interleave(group, 1)
+            # Padding sees itself, so that its softmax is defined.
+            return F.scaled_dot_product_attention(q, k, v, seen | (slots == query))
+        assert self.cache is not None and self.root is not None
+        keys, values = self.cache[layer].unbind()
+        slots = self.root[:, None] + (self.tree.parents.shape[-1] - count) + slots
+        index = slots[:, None, :, None].expand_as(k)
+        keys.scatter_(2, index, k)
+        values.scatter_(2, index, v)
+        return lk.tree_attention(q, keys, values, self.tree, self.root, start=self.start)
 
 
 class ImageModel(nn.Module, ABC):
-    """Tokens are compact ids: the codebook's codes, then any that the model forces."""
+    """An autoregressive image model. A subclass defines `condition`, `embed`, `forward`, `head`.
 
-    shape: Shape
-    vocabulary: int
-    codes: int  # how many of the vocabulary are the codebook's
-    grid: int  # codes along a side of the image
-    row_end: int = 0  # tokens that the model forces after each row of codes
-    length: int  # tokens an image
-    cfg_scale: float  # the authors' sampling settings
-    top_k: int
-    labels: int = 0  # classes; 0 for a model that reads captions
-    forced: Tensor | None  # [length]: the token that each position must take, or -1
-    needs_vq = True  # a family with a tokenizer of its own overrides codebook, decode, encode, side
-    _rotary: Rotary  # as the family set it
-    _placed: Rotary  # its copy on the device that the model was last on
+    For pictures it also defines `decode`, for relaxed rules `codebook`, and for `tokenize` `encode`
+    and `stride`. `embed`, `forward` and `head` may run in a captured graph, so they must not read a
+    tensor's values on the host.
 
-    def __init__(self) -> None:
+    Args:
+        shape: the transformer's sizes.
+        codes: the size of the codebook.
+        grid: the codes along a side of the image, or its (rows, columns).
+        labels: the number of classes, or 0 for a model that reads captions.
+
+    Attributes:
+        cfg_scale, top_k: the default sampling settings.
+        vocabulary: the number of tokens: the codes, then any that the image's format forces.
+        length: the tokens of an image, row by row.
+        row_end: the forced tokens after each row of codes.
+        forced: None, or [length]: the token that each position must take, or -1.
+    """
+
+    cfg_scale: float = 1.0
+    top_k: int = 0
+    forced: Tensor | None
+
+    def __init__(self, shape: Shape, *, codes: int, grid: Grid, labels: int = 0) -> None:
         super().__init__()
-        self.vq: VQGAN | None = None
+        self.shape = shape
+        self.codes = codes
+        self.grid = check_grid(grid)
+        self.labels = labels
+        self.vocabulary = codes
+        self.length = self.grid_size[0] * self.grid_size[1]
+        self.row_end = 0
         self.register_buffer("forced", None)
-
-    @property
-    def rotary(self) -> Rotary:
-        """The rotation of queries and keys, on the model's device. Drafters share it.
-
-        A family sets it once, with rates on the CPU. They are no buffer, which `to` would round.
-        """
-        device = self.device
-        if self._placed.rates.device != device:
-            with torch.inference_mode(False):
-                self._placed = self._rotary._replace(rates=self._rotary.rates.to(device))
-        return self._placed
-
-    @rotary.setter
-    def rotary(self, rotary: Rotary) -> None:
-        self._rotary = self._placed = rotary
+        self.vq: VQGAN | None = None
+        self.rotary = Rotary(inv_freq(shape.head_dim // 2))
 
     @abstractmethod
     def condition(
@@ -107,103 +145,69 @@ class ImageModel(nn.Module, ABC):
 
     @abstractmethod
     def embed(self, tokens: Tensor) -> Tensor:
-        """[R,M] to [R,M,width]."""
+        """Tokens [R,M] to embeddings [R,M,width]."""
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """Embeddings [R,M,width] to final normed states."""
+        """Embeddings [R,M,width] to final normed hidden states [R,M,width]."""
 
     @abstractmethod
     def head(self, states: Tensor, index: Tensor | None) -> Tensor:
-        """Logits [R,M,vocabulary] for the image's tokens number `index` [R,M].
+        """Logits [R,M,vocabulary] in fp32, for the image's tokens number `index` [R,M].
 
-        Only a model with `forced` tokens reads `index`.
+        Only a model with `forced` tokens reads `index`, to mask what may not stand there.
         """
-
-    def vqgan(self) -> VQGAN:
-        if self.vq is None:
-            raise ValueError("this model keeps its pixel decoder in a VQGAN file; name that as vq")
-        return self.vq
 
     def codebook(self) -> Tensor:
         """[codes,D], as the pixel decoder sees it."""
-        return self.vqgan().codebook
+        return self._vqgan().codebook
 
     def decode(self, tokens: Tensor) -> Tensor:
-        """[B,length] to pixels [B,3,side,side] in about [-1, 1]."""
-        return self.vqgan().decode(self.to_grid(tokens))
+        """Tokens [B,length] to pixels [B,3,height,width] in about [-1, 1]."""
+        return self._vqgan().decode(self.to_grid(tokens))
 
     def encode(self, pixels: Tensor) -> Tensor:
-        return self.from_grid(self.vqgan().encode(pixels))
+        """Pixels [B,3,height,width] in [-1, 1] to tokens [B,length]."""
+        return self.from_grid(self._vqgan().encode(pixels))
 
-    def tokenize(self, image: Image.Image | str | os.PathLike[str]) -> list[int]:
-        """The `length` tokens of a picture, or of an image file, row by row.
+    def stride(self) -> int:
+        """The pixels along a side of one code."""
+        return self._vqgan().stride
 
-        The picture's central square is resized to `side()` pixels. The first tokens make a
-        `Request`'s `prefix`.
-        """
-        if isinstance(image, (str, os.PathLike)):
-            with Image.open(image) as opened:
-                return self.tokenize(opened)
-        if not isinstance(image, Image.Image):
-            raise TypeError(f"image must be a PIL image or a path, not {type(image).__name__}")
-        pixels = images.to_pixels(images.square(image, self.side()))
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            return self.encode(pixels[None])[0].tolist()
+    def _vqgan(self) -> VQGAN:
+        if self.vq is not None:
+            return self.vq
+        if self.needs_vq:
+            raise BadValue("this model keeps its pixel decoder in a VQGAN file; name that as vq")
+        raise BadValue(f"for this, {type(self).__name__} must define codebook, encode and stride")
 
     @property
-    def grid_size(self) -> tuple[int, int]:
-        """The rows and columns of codes."""
-        return self.grid, self.grid
-
-    def image_size(self) -> tuple[int, int]:
-        """The height and width in pixels."""
-        return self.side(), self.side()
-
-    def truncates(self, prompt: Prompt) -> bool:
-        """Whether `condition` reads only the beginning of `prompt`."""
-        return False
-
-    def side(self) -> int:
-        """The image's height and width in pixels."""
-        return self.grid * self.vqgan().stride
-
-    def to_grid(self, tokens: Tensor) -> Tensor:
-        """[B,length] to the codes [B,grid,grid]."""
-        return tokens.unflatten(1, (self.grid, self.grid))
-
-    def from_grid(self, codes: Tensor) -> Tensor:
-        return codes.reshape(-1, self.length)
-
-    @property
-    def row(self) -> int:
-        """Tokens a row of the image, the forced ones included."""
-        return self.grid + self.row_end
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return next(self.parameters()).dtype
+    def needs_vq(self) -> bool:
+        """Whether its pixels come from a separate VQGAN, `vq`."""
+        return type(self).decode is ImageModel.decode
 
     def check(self, prompt: Prompt) -> None:
         """Raises ValueError unless `condition` can take `prompt`."""
-        if not self.labels:
-            if not isinstance(prompt, str):
-                raise ValueError(f"this model takes a text prompt, not the label {prompt!r}")
-        elif isinstance(prompt, bool) or not isinstance(prompt, int):
-            raise ValueError(f"this model takes a class label, not the prompt {prompt!r}")
-        elif not 0 <= prompt < self.labels:
-            raise ValueError(f"label {prompt} is not between 0 and {self.labels - 1}")
+        if self.labels:
+            if isinstance(prompt, bool) or not isinstance(prompt, int):
+                raise BadValue(f"this model takes a class label, not the prompt {prompt!r}")
+            if not 0 <= prompt < self.labels:
+                raise BadValue(f"label {prompt} is not between 0 and {self.labels - 1}")
+            return
+        if not isinstance(prompt, str):
+            raise BadValue(f"this model takes a text prompt, not the label {prompt!r}")
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            found = f"character {error.start + 1} is the lone surrogate {prompt[error.start]!a}"
+            raise BadValue(f"the prompt is not valid Unicode: its {found}") from None
 
     def check_negative(self, negative: Prompt | None) -> None:
         """Raises ValueError unless `condition` can take `negative`."""
         if negative is None:
             return
         if self.labels:
-            raise ValueError("this model takes a class label, so it has no negative prompt")
+            raise BadValue("this model takes a class label, so it has no negative prompt")
         self.check(negative)
 
     def negatives(
@@ -213,24 +217,106 @@ class ImageModel(nn.Module, ABC):
         if negatives is None:
             return [None] * len(prompts)
         if len(negatives) != len(prompts):
-            raise ValueError(f"there are {len(negatives)} negatives for {len(prompts)} prompts")
+            raise BadValue(f"there are {len(negatives)} negatives for {len(prompts)} prompts")
         for negative in negatives:
             self.check_negative(negative)
         return [None if isinstance(n, str) and not n.strip() else n for n in negatives]
 
-    @property
-    def drafter_vocabulary(self) -> int:
-        return self.vocabulary
-
-    def drafter_ids(self, tokens: Tensor) -> Tensor:
-        """Compact ids as rows of `drafter_embedding()`."""
-        return tokens
-
-    def drafter_embedding(self) -> Tensor:
-        """The embedding table that a new drafter starts with."""
-        return self.embed(torch.arange(self.vocabulary, device=self.device)[None])[0]
+    def truncates(self, prompt: Prompt) -> bool:
+        """Whether `condition` reads only the beginning of `prompt`."""
+        return False
 
     def states(self, prefix: Prefix, tokens: Tensor) -> Tensor:
         """Teacher forcing: [R,P+T,width] for `tokens` [R,T]. Slot P - 1 + i predicts token i."""
         x = torch.cat([prefix.embeds, self.embed(tokens)], 1)
         return self(x, Context(prefix.start, prefix.shift))
+
+    def tokenize(self, image: Image.Image | str | os.PathLike[str]) -> list[int]:
+        """The `length` tokens of a picture, or of an image file, row by row.
+
+        The picture's center is cropped and resized to `image_size()`. The first tokens make a
+        `Request`'s `prefix`.
+        """
+        if isinstance(image, (str, os.PathLike)):
+            with Image.open(image) as opened:
+                return self.tokenize(opened)
+        if not isinstance(image, Image.Image):
+            raise BadType(f"image must be a PIL image or a path, not {type(image).__name__}")
+        pixels = images.to_pixels(images.square(image, self.side()))
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            return self.encode(pixels[None])[0].tolist()
+
+    def to_grid(self, tokens: Tensor) -> Tensor:
+        """Tokens [B,length] to the codes [B,rows,columns]."""
+        rows, columns = self.grid_size
+        return tokens[:, : rows * self.row].unflatten(1, (rows, self.row))[..., :columns]
+
+    def from_grid(self, codes: Tensor) -> Tensor:
+        """Codes [B,rows,columns] to tokens [B,length]."""
+        if self.forced is None:
+            return codes.reshape(-1, self.length)
+        tokens = self.forced.repeat(len(codes), 1)
+        self.to_grid(tokens).copy_(codes.reshape(-1, *self.grid_size))
+        return tokens
+
+    def image_size(self) -> tuple[int, int]:
+        """The image's height and width in pixels."""
+        rows, columns = self.grid_size
+        return rows * self.stride(), columns * self.stride()
+
+    @property
+    def grid_size(self) -> tuple[int, int]:
+        """The rows and columns of codes. `grid` is one number where they are equal."""
+        return grid_size(self.grid)
+
+    @property
+    def row(self) -> int:
+        """The tokens of one row of the image, the forced ones included."""
+        return self.grid_size[1] + self.row_end
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of its activations and its KV cache."""
+        return next(self.parameters()).dtype
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        """As `load_model` takes it: int16 where the products are of integers, else `dtype`."""
+        return self.dtype
+
+    @property
+    def rotary(self) -> Rotary:
+        """The rotation of queries and keys, on the model's device. The default is Llama's."""
+        device = self.device
+        if self._placed_rotary.rates.device != device:
+            with torch.inference_mode(False):
+                self._placed_rotary = self._rotary._replace(rates=self._rotary.rates.to(device))
+        return self._placed_rotary
+
+    @rotary.setter
+    def rotary(self, rotary: Rotary) -> None:
+        self._rotary = rotary  # no buffer, which `to` would round
+        self._placed_rotary = rotary
+
+    @property
+    def drafter_vocabulary(self) -> int:
+        from .eagle import drafter_vocabulary
+
+        return drafter_vocabulary(self)
+
+    def drafter_embedding(self) -> Tensor:
+        from .eagle import drafter_embedding
+
+        return drafter_embedding(self)
+
+    def side(self) -> int:
+        return self.image_size()[0]
+
+
+def inv_freq(pairs: int, base: float = 10000.0) -> Tensor:
+    """A rotary embedding's angles a position, in fp32 whatever the default dtype."""
+    return base ** (-torch.arange(pairs, dtype=torch.float32, device="cpu") / pairs)

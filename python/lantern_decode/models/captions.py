@@ -1,53 +1,85 @@
 """LlamaGen's text encoder."""
 
-import warnings
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..errors import BadValue
 from ..extras import pretrained
-from .assumptions import assume
+from ..io import checkpoints, hub
+from .assumptions import unknown
 from .cleaning import clean_caption
+from .tokenizers import load_tokenizer
 
 FLAN_T5 = {512: "small", 768: "base", 1024: "large", 2048: "xl", 4096: "xxl"}  # by width
+MAX_CHARACTERS = 10_000  # cleaning takes quadratic time, and 120 tokens are about 500 characters
 
 
 class Captions:
-    """Turns a caption into Flan-T5 states [length,width]. Loads the encoder when first used."""
+    """Turns a caption into T5 states [length,width]. Each part is loaded when first needed."""
 
-    def __init__(self, name: str | None, slots: int, width: int, device: torch.device) -> None:
-        self.name = name or (f"google/flan-t5-{FLAN_T5[width]}" if width in FLAN_T5 else None)
-        self.slots, self.width, self.device = slots, width, device
-        self.loaded, self.assumed = False, name is None and width != 2048  # LlamaGen's is the XL
+    def __init__(
+        self, name: str | Path | None, slots: int, width: int, device: torch.device
+    ) -> None:
+        self.slots = slots
+        self.width = width
+        self.device = device
+        self.likely = f"google/flan-t5-{FLAN_T5[width]}" if width in FLAN_T5 else None
+        self.name = self.likely if width == 2048 else None  # LlamaGen's authors use the XL
+        if name is not None:
+            self.name = str(name)
+            self._folder()
 
-    def load(self) -> None:
-        if self.loaded:
-            return
+    def _folder(self) -> Path:
+        """Its config, checked, and its tokenizer's files."""
         if self.name is None:
-            raise ValueError(
-                f"no Flan-T5 has this model's width of {self.width}; name a text encoder"
+            raise unknown("the model", {"text-encoder": self.likely or "NAME"})
+        folder = hub.locate_small_files(self.name)
+        width = checkpoints.read_config(folder).get("d_model")
+        if width is None:
+            raise BadValue(f"the text encoder {self.name} has no config.json of a T5 model")
+        if width != self.width:
+            raise BadValue(
+                f"cannot use the text encoder {self.name}: its width is {width}, and the model "
+                f"reads {self.width}"
             )
-        clean_caption("")  # a missing library should show before the download
+        return folder if folder.is_dir() else folder.parent
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self._folder(), str(self.name))
+
+    @cached_property
+    def encoder(self) -> Any:
+        dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16  # fp16 overflows
+        folder = self._folder()
+        hub.locate(str(self.name))
         with pretrained(f"the text encoder {self.name}") as transformers:
-            width = transformers.AutoConfig.from_pretrained(self.name).d_model
-            if width != self.width:
-                raise ValueError(f"its width is {width}, and the model reads {self.width}")
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
-            dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16  # fp16 overflows
             encoder, report = transformers.T5EncoderModel.from_pretrained(
-                self.name, dtype=dtype, output_loading_info=True
+                folder, torch_dtype=dtype, output_loading_info=True
             )
             if report["missing_keys"]:  # transformers would fill these with random numbers
-                raise ValueError(f"its {min(report['missing_keys'])} is missing")
-        if self.assumed:
-            assume(f"the model names no text encoder; assumed {self.name}", "--text-encoder")
-        self.encoder, self.loaded = encoder.to(self.device), True
+                raise BadValue(f"its {min(report['missing_keys'])} is missing")
+        return encoder.to(self.device)
+
+    def encode(self, caption: str) -> Any:
+        """Its `ids`, cleaned and cut as in training, and what was cut as `overflowing`."""
+        if len(caption) > MAX_CHARACTERS:
+            raise BadValue(
+                f"the caption has {len(caption):,} characters, and the limit is "
+                f"{MAX_CHARACTERS:,}; the model reads {self.slots} tokens"
+            )
+        text = clean_caption(caption)
+        if caption.strip() and not text:
+            raise BadValue(
+                f"LlamaGen's text cleaning leaves nothing of {caption[:80]!r}; it reads English"
+            )
+        return self.tokenizer(text, max_length=self.slots, truncation=True).encodings[0]
 
     @torch.no_grad()
     def __call__(self, caption: str) -> Tensor:
-        self.load()
-        text = clean_caption(caption)
-        if caption.strip() and not text:
-            warnings.warn(f"LlamaGen's text cleaning leaves nothing of {caption!r}", stacklevel=2)
-        ids = self.tokenizer(text, max_length=self.slots, truncation=True, return_tensors="pt")
-        return self.encoder(input_ids=ids.input_ids.to(self.device)).last_hidden_state[0]
+        ids = torch.tensor([self.encode(caption).ids], device=self.device)
+        return self.encoder(input_ids=ids).last_hidden_state[0]

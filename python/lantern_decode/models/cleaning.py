@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable
 from urllib.parse import unquote_plus
 
-import ftfy
-
 from ..extras import need
 
 Edits = Iterable[tuple[str, str]]  # a pattern and its replacement; the order matters
@@ -81,7 +79,8 @@ def _clean_once(text: str) -> str:
     text = _apply(_without_markup(_apply(text, _LINKS)), _WEB_LITTER)
     if text.count("-") + text.count("_") > 3:  # words joined as in a link
         text = re.sub("[-_]", " ", text)
-    text = html.unescape(html.unescape(ftfy.fix_text(text))).strip()
+    text = need("ftfy", "transformers").fix_text(text)
+    text = html.unescape(html.unescape(text)).strip()
     return _apply(_apply(text, _SHOP_LITTER), _PUNCTUATION).strip()
 
 

@@ -1,22 +1,22 @@
 """Emu3."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .grids import Grid
 from .shared_vocabulary import SharedVocabulary
 
 
 class Emu3(SharedVocabulary):
     architecture = "Emu3ForConditionalGeneration"
-    cfg_scale, top_k = 3.0, 2048
-    needs_vq = False
+    cfg_scale = 3.0
+    top_k = 2048
     vqmodel: Any
 
     @classmethod
-    def wrap(cls, model: Any, tokenizer: Any, names: Sequence[str], grid: int | None) -> Self:
+    def wrap(cls, model: Any, tokenizer: Any, grid: Grid | None) -> "Emu3":
         row_end = [model.model.vocabulary_mapping.eol_token_id]
         end = [tokenizer.eof_token, tokenizer.eoi_token, tokenizer.eos_token]
         end = tokenizer.convert_tokens_to_ids(end)
@@ -26,7 +26,8 @@ class Emu3(SharedVocabulary):
 
     def prompt_ids(self, prompt: str) -> tuple[list[int], list[int]]:
         t = self.tokenizer
-        opening = f"{t.boi_token}{self.grid}*{self.grid}{t.image_wrapper_token}"
+        rows, columns = self.grid_size
+        opening = f"{t.boi_token}{rows}*{columns}{t.image_wrapper_token}"
         return self.text_ids(t.bos_token + prompt + opening), self.text_ids(t.bos_token + opening)
 
     def codebook(self) -> Tensor:
@@ -40,5 +41,5 @@ class Emu3(SharedVocabulary):
         found = self.vqmodel.encode(pixels.to(self.device), sizes, return_dict=True)
         return self.from_grid(torch.stack(found.image_tokens))
 
-    def side(self) -> int:
-        return self.grid * self.vqmodel.spatial_scale_factor
+    def stride(self) -> int:
+        return self.vqmodel.spatial_scale_factor

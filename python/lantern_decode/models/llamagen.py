@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from lantern_kernels.nn import Rotary
 
-from .base import Context, ImageModel, Prefix, Prompt, Shape
+from ..errors import BadValue
+from .base import Context, ImageModel, Prefix, Prompt, Shape, inv_freq
 from .captions import Captions
 from .layers import Block, Linear, run_blocks
 
@@ -27,13 +28,16 @@ class _Labels(nn.Module):
 class _Captions(nn.Module):
     def __init__(self, slots: int, inputs: int, width: int) -> None:
         super().__init__()
-        self.uncond_embedding = nn.Parameter(torch.randn(slots, inputs) * inputs**-0.5)
-        fc1, fc2 = nn.Linear(inputs, width, bias=False), nn.Linear(width, width, bias=False)
-        self.cap_proj = nn.ModuleDict({"fc1": fc1, "fc2": fc2})
+        self.uncond_embedding = nn.Parameter(torch.empty(slots, inputs))
+        nn.init.normal_(self.uncond_embedding, std=inputs**-0.5)
+        self.cap_proj = nn.ModuleDict()
+        self.cap_proj["fc1"] = nn.Linear(inputs, width, bias=False)
+        self.cap_proj["fc2"] = nn.Linear(width, width, bias=False)
 
     def forward(self, captions: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
         """B captions, then B negative ones. None is the null caption."""
-        null, count = self.uncond_embedding, len(captions) // 2
+        null = self.uncond_embedding
+        count = len(captions) // 2
         rows: list[Tensor] = []
         padding: list[int] = []
         for row, caption in enumerate(captions):
@@ -43,11 +47,8 @@ class _Captions(nn.Module):
             else:
                 padding.append(len(null) - len(caption))
                 rows.append(F.pad(caption.to(null), (0, 0, padding[row], 0)))
-        x, start = (
-            self.cap_proj["fc1"](torch.stack(rows)),
-            torch.tensor(padding, device=null.device),
-        )
-        return self.cap_proj["fc2"](F.gelu(x, approximate="tanh")), start
+        hidden = F.gelu(self.cap_proj["fc1"](torch.stack(rows)), approximate="tanh")
+        return self.cap_proj["fc2"](hidden), torch.tensor(padding, device=null.device)
 
 
 class LlamaGen(ImageModel):
@@ -64,10 +65,10 @@ class LlamaGen(ImageModel):
         eps: float = 1e-5,
         rope_base: float = 10000.0,
     ) -> None:
-        super().__init__()
-        self.shape, self.vocabulary, self.grid, self.length = shape, vocabulary, grid, grid * grid
-        self.codes, self.labels, self.caption = vocabulary, labels, caption
-        self.cfg_scale, self.top_k = (4.0, 0) if labels else (7.5, 1000)
+        super().__init__(shape, codes=vocabulary, grid=grid, labels=labels)
+        self.caption = caption
+        self.cfg_scale = 4.0 if labels else 7.5
+        self.top_k = 0 if labels else 1000
         self.tok_embeddings = nn.Embedding(vocabulary, shape.width)
         self.cls_embedding = (
             _Labels(labels, shape.width) if labels else _Captions(*caption, shape.width)
@@ -77,18 +78,19 @@ class LlamaGen(ImageModel):
         self.output = Linear(shape.width, vocabulary, bias=False)
         self.captions: Captions | None = None
         # Conditioning positions are negative. LlamaGen's table is zero there, and so is ours.
-        pairs = shape.head_dim // 4
-        rates = rope_base ** (-torch.arange(pairs, device="cpu") / pairs)
-        self.rotary = Rotary(rates.float().repeat(2), grid=grid)
+        self.rotary = Rotary(inv_freq(shape.head_dim // 4, rope_base).repeat(2), grid=grid)
 
     def check(self, prompt: Prompt) -> None:
         if self.labels or not isinstance(prompt, Tensor):
             super().check(prompt)
-            if not self.labels:
-                self._encoder().load()
+            if isinstance(prompt, str):
+                self._encoder().encode(prompt)
         elif prompt.shape[1:] != self.caption[1:] or not 0 < len(prompt) <= self.caption[0]:
             slots, width = self.caption
-            raise ValueError(f"a caption must be [1 to {slots}, {width}], not {[*prompt.shape]}")
+            raise BadValue(f"a caption must be [1 to {slots}, {width}], not {[*prompt.shape]}")
+
+    def truncates(self, prompt: Prompt) -> bool:
+        return isinstance(prompt, str) and bool(self._encoder().encode(prompt).overflowing)
 
     def condition(
         self, prompts: Sequence[Prompt], negatives: Sequence[Prompt | None] | None = None
@@ -98,12 +100,11 @@ class LlamaGen(ImageModel):
         embeds, start = self.cls_embedding(
             [self._encoder()(x) if isinstance(x, str) else x for x in rows]
         )
-        zeros = torch.zeros_like(start)
-        return Prefix(embeds, start, zeros, zeros[:, None].expand(-1, embeds.shape[1]), zeros)
+        return Prefix(embeds, start, torch.zeros_like(start))
 
     def _encoder(self) -> Captions:
         if self.captions is None:
-            raise ValueError("this model has no text encoder; give captions as tensors of states")
+            raise BadValue("this model has no text encoder; give captions as tensors of states")
         return self.captions
 
     def embed(self, tokens: Tensor) -> Tensor:

@@ -1,28 +1,22 @@
 """LlamaGen's own checkpoints, and LANTERN's conversions of them to transformers' names."""
 
-import math
-import re
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..errors import BadValue
 from ..io import checkpoints
-from .assumptions import AssumedSetting, assume, grid_in, guess_grid
 from .base import Shape
-from .captions import Captions
 from .layers import LLAMAGEN_KEYS, TRANSFORMERS_KEYS, split_blocks, stack_blocks
 from .llamagen import LlamaGen
+from .llamagen_settings import Evidence, Published, number, settle
+from .weights import assign, weightless
 
 _CONVERTED = {"tok_embeddings.weight": "embed_tokens.weight", "output.weight": "lm_head.weight"}
-_PIXELS = (256, 384, 448, 512)  # the sizes that its trainer offers
-_HEADS = {  # of LlamaGen's sizes from B to 7B, by their layers and width
-    (12, 768): 12, (24, 1024): 16, (36, 1280): 20, (48, 1536): 24,
-    (22, 2048): 32, (48, 2560): 40, (24, 3200): 32, (32, 4096): 32,
-}  # fmt: skip
 
 
 class _Weights:
@@ -30,7 +24,7 @@ class _Weights:
 
     def __init__(self, saved: Mapping[str, Tensor]) -> None:
         if any("q_normalization" in key for key in saved):
-            raise ValueError(
+            raise BadValue(
                 "it is in Meta's layout for Chameleon; use a conversion to transformers, such as "
                 "leloy/Anole-7b-v0.1-hf"
             )
@@ -54,124 +48,71 @@ class _Weights:
             raise KeyError(self.spell(key))
         return self.all[key].shape
 
-    def stacked(self, model: LlamaGen) -> dict[str, Tensor]:
-        """Under the names that `model` has. A wrong weight is reported under the file's."""
+    def matched(self, model: LlamaGen) -> dict[str, Tensor]:
+        """Those that `model` needs. A wrong weight is reported under the file's name for it."""
         wanted = split_blocks(model.state_dict(), self.layout, model.shape)
         checkpoints.check_shapes(self.all, {self.key(k): v for k, v in wanted.items()}, self.spell)
-        return stack_blocks({key: self.all[self.key(key)] for key in wanted}, self.layout)
+        return {key: self.all[self.key(key)] for key in wanted}
 
 
-def _config(path: Path, width: int) -> dict[str, Any]:
-    """Weights under any name take the config.json beside them, if it is of such a model."""
-    if config := checkpoints.read_config(path):
-        return config
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        config = checkpoints.read_config(path.parent) if path.is_file() else {}
-    except ValueError:
-        return {}
-    if config.get("hidden_size", config.get("dim", width)) != width:
-        return {}
-    if grid_in(path.stem, _PIXELS) not in (0, _recorded_grid(config)):  # it is another file's
-        config |= dict.fromkeys(("grid", "block_size", "image_size"))
-    return config
+        yield
+    except KeyError as error:
+        raise BadValue(f"{path} is not a LlamaGen model: it has no {error.args[0]}") from None
+    except BadValue as error:
+        raise BadValue(f"cannot load {path}: {error}") from None
 
 
-def _number(settings: Mapping[str, Any], *keys: str) -> int:
-    """The first of `keys` that is recorded as a whole number or a square's two sides, or 0."""
-    for key in keys:
-        if found := re.fullmatch(r"(\d+)(\.0)?|[\[(](\d+), \3[\])]", str(settings.get(key))):
-            return int(found[1] or found[3])
-    return 0
+class Checkpoint:
+    """A file that has been checked against its `model`, which has no weights until `load`."""
 
+    def __init__(self, path: Path, grid: int | None, heads: int | None) -> None:
+        saved, record = checkpoints.read_checkpoint(path)
+        with _naming(path):
+            weights = _Weights(saved)
+            self.model = _build(path, weights, record, grid, heads)
+            self.weights = weights.matched(self.model)
+        self.layout = weights.layout
 
-def _recorded_grid(settings: Mapping[str, Any]) -> int:
-    if grid := _number(settings, "grid"):
-        return grid
-    if (tokens := _number(settings, "block_size")) and math.isqrt(tokens) ** 2 == tokens:
-        return math.isqrt(tokens)
-    return _number(settings, "image_size") // (_number(settings, "downsample_size") or 16)
-
-
-def _settle(flag: str, given: int | None, recorded: int, name: str) -> int:
-    if given and recorded and given != recorded:
-        message = f"{name} records {flag} {recorded}, but --{flag} {given} was given and is used"
-        warnings.warn(message, AssumedSetting, stacklevel=2)
-    return given or recorded
-
-
-def _guess_heads(layers: int, width: int, name: str) -> int:
-    if (layers, width) in _HEADS:
-        return _HEADS[layers, width]
-    if width % 64:
-        raise ValueError(
-            f"it does not store how many heads share its width of {width}; give --heads"
-        )
-    heads = 32 if width == 3200 else width // 64
-    assume(f"{name} does not record its heads; assumed {heads}", "--heads")
-    return heads
+    def load(self, device: torch.device, dtype: torch.dtype) -> LlamaGen:
+        assign(self.model, stack_blocks(self.weights, self.layout), device, dtype)
+        return self.model
 
 
 def _build(
-    weights: _Weights,
-    settings: Mapping[str, Any],
-    names: Sequence[str],
-    grid: int | None,
-    heads: int | None,
+    path: Path, weights: _Weights, record: Mapping[str, Any], grid: int | None, heads: int | None
 ) -> LlamaGen:
     vocabulary, width = weights.size("tok_embeddings.weight")
     inner = weights.size(f"layers.0.{weights.layout['down'][0]}.weight")[1]
-    layers = 1 + max(int(key.split(".")[1]) for key in weights.all if key.startswith("layers."))
+    layers = len({key.split(".")[1] for key in weights.all if key.startswith("layers.")})
+    captions = any("cap_proj" in key for key in weights.all)
     conditioning: dict[str, Any]
-    if any("cap_proj" in key for key in weights.all):
+    if captions:
         slots, inputs = weights.size("cls_embedding.uncond_embedding")
         conditioning = {"caption": (slots, inputs)}
     else:
-        slots, rows = 1, weights.size("cls_embedding.embedding_table.weight")[0]
-        if rows == _number(settings, "num_classes"):
-            raise ValueError("it was trained without a null class, which guidance needs")
+        slots = 1
+        rows = weights.size("cls_embedding.embedding_table.weight")[0]
+        if rows == number(record, "num_classes"):
+            raise BadValue("it was trained without a null class, which guidance needs")
         conditioning = {"labels": rows - 1}
-
     table = weights.table
-    if table is not None and table.ndim == 3:
+    if table is not None and table.ndim == 3 and table.numel():
         implied = {"block_size": len(table) - slots, "n_head": width // (2 * table.shape[1])}
-        settings = {**settings, **implied}
-    recorded = _number(settings, "heads", "n_head", "num_attention_heads")
-    heads = _settle("heads", heads, recorded, names[0]) or _guess_heads(layers, width, names[0])
-    if width % (4 * heads):
-        raise ValueError(f"its width of {width} does not make {heads} heads of a multiple of 4")
-    grid = _settle("grid", grid, _recorded_grid(settings), names[0])
-    if not grid:
-        second = slots > 1 and re.search("stage.?2|t2i.?2", " ".join(names).lower())  # 512 pixels
-        grid = guess_grid(names, _PIXELS, default=32 if second else 16)
+        record = {**record, **implied}
+    grid, heads, eps, base = settle(path, Evidence(layers, width, captions, record), grid, heads)
     shape = Shape(layers, heads, heads, width // heads, width, inner)
-    eps = float(settings.get("rms_norm_eps") or settings.get("norm_eps") or 1e-5)
-    rope_base = float(settings.get("rope_base") or 10000)
-    with torch.device("meta"):
-        return LlamaGen(shape, vocabulary, grid, eps=eps, rope_base=rope_base, **conditioning)
+    with weightless():
+        return LlamaGen(shape, vocabulary, grid, eps=eps, rope_base=base, **conditioning)
 
 
-def load(
-    path: Path,
-    names: Sequence[str],
-    grid: int | None,
-    heads: int | None,
-    text_encoder: str | None,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> LlamaGen:
-    saved, settings = checkpoints.read_checkpoint(path)
-    try:
-        weights = _Weights(saved)
-        config = _config(path, weights.size("tok_embeddings.weight")[1])
-        own = _recorded_grid(settings)  # a file knows itself better than its neighbor does
-        model = _build(
-            weights, config | settings | ({"grid": own} if own else {}), names, grid, heads
+def published(entry: Published, grid: int | None, heads: int | None) -> LlamaGen:
+    """One of the authors' models with no weights, for checks that should precede its download."""
+    if heads not in (None, entry.shape.heads):
+        raise BadValue(f"it has {entry.shape.heads} heads, so --heads {heads} would draw noise")
+    with weightless():
+        return LlamaGen(
+            entry.shape, 16384, grid or entry.grid, labels=0 if entry.captions else 1000
         )
-        checkpoints.assign(model, weights.stacked(model), device, dtype)
-    except KeyError as error:
-        raise ValueError(f"{path} is not a LlamaGen model: it has no {error.args[0]}") from None
-    except ValueError as error:
-        raise ValueError(f"cannot load {path}: {error}") from None
-    if not model.labels:
-        model.captions = Captions(text_encoder, *model.caption, device)
-    return model

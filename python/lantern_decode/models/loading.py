@@ -1,81 +1,51 @@
-"""One way to load any supported model."""
+"""One way to load any supported model. Everything is checked before weights are read."""
 
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..io import checkpoints
-from . import llamagen_files
-from .assumptions import assume, names_of
+from .. import demo
+from ..errors import BadValue
+from ..io import checkpoints, hub
+from . import builtin, chameleon, llamagen_files
 from .backbone import Backbone
 from .base import ImageModel
-from .chameleon import Anole, Lumina
+from .captions import Captions
 from .emu3 import Emu3
+from .grids import Grid, check_grid, square
 from .janus import Janus
+from .llamagen import LlamaGen
+from .llamagen_settings import PUBLISHED
+from .tokenizers import load_tokenizer
 from .vqgan import VQGAN
 
 FAMILIES: dict[str, type[Backbone]] = {
-    "anole": Anole,
+    "anole": chameleon.Anole,
     "emu3": Emu3,
     "janus": Janus,
-    "lumina": Lumina,
+    "lumina": chameleon.Lumina,
+}
+DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
 }
 _SUPPORTED = "LlamaGen, Anole, Lumina-mGPT, Janus-Pro and Emu3"
+_META = torch.device("meta")
 
 
-def _model_type(name: str | Path, config: dict[str, Any]) -> str | None:
-    """None for LlamaGen. Raises ValueError for a model of no supported family."""
-    kind = config.get("model_type")
-    converted = kind == "llama" and ("input_type" in config or "block_size" in config)
-    if converted or kind in (None, "c2i", "t2i"):
-        return None
-    if kind == "chameleon" or kind in FAMILIES:
-        return kind
-    if kind == "Emu3":
-        conversion = "BAAI/Emu3-Gen-hf"
-    elif kind == "multi_modality":
-        small = config.get("language_config", {}).get("hidden_size") == 2048 or "1B" in str(name)
-        conversion = f"deepseek-community/Janus-Pro-{1 if small else 7}B"
-    else:
-        raise ValueError(f"{name} is a {kind} model, and the supported ones are {_SUPPORTED}")
-    raise ValueError(
-        f"{name} needs its authors' code to run; use a conversion to transformers, such as "
-        f"{conversion}"
-    )
+class _Options(NamedTuple):
+    """`load_model`'s arguments."""
 
-
-def _which_chameleon(names: Sequence[str], config: dict[str, Any]) -> str:
-    if "mask_image_logits" in config:  # Lumina-mGPT's trainer adds this
-        return "lumina"
-    for name in names:
-        for family in ("lumina", "anole"):
-            if family in name.lower():
-                return family
-    assume(f"{names[0]} does not record its family; assumed Anole, not Lumina-mGPT", "--family")
-    return "anole"
-
-
-def _check_family(name: str | Path, family: str, config: dict[str, Any]) -> None:
-    """Otherwise transformers would load a file's neighbor, or build a 7B model of its defaults."""
-    if not config:
-        raise ValueError(f"{name} has no config.json of its own; for {family}, name a folder")
-    needed = "chameleon" if family in ("anole", "lumina") else family
-    if config.get("model_type", needed) != needed:
-        raise ValueError(f"{name} is a {config['model_type']} model, so its family is not {family}")
-
-
-def _load_vq(name: str | Path, codes: int, device: torch.device) -> VQGAN:
-    weights = checkpoints.read_weights(checkpoints.locate(name))
-    try:
-        vq = VQGAN.from_state_dict(weights, device)
-    except ValueError as error:
-        raise ValueError(f"cannot load {name}: {error}") from None
-    if vq.config.codes != codes:
-        raise ValueError(f"{name} has {vq.config.codes:,} codes, and the model has {codes:,}")
-    return vq
+    name: str | Path
+    vq: str | Path | None
+    grid: Grid | None
+    heads: int | None
+    text_encoder: str | Path | None
+    tokenizer: str | Path | None
+    family: str | None
 
 
 def pick_device(device: torch.device | str | None) -> torch.device:
@@ -83,60 +53,187 @@ def pick_device(device: torch.device | str | None) -> torch.device:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         return torch.empty(0, device=chosen).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"cannot use device {device}: {checkpoints.first_line(error)}") from error
+        raise BadValue(f"cannot use device {device}: {checkpoints.first_line(error)}") from error
+
+
+def pick_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torch.dtype:
+    """The dtype of this name, or the device's default."""
+    if dtype is None:
+        return torch.float32 if device.type == "cpu" else torch.bfloat16
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise BadValue(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    return DTYPES[name]
+
+
+def _checked(options: _Options) -> _Options:
+    """In their one form, as far as they can be checked without the model's files."""
+    heads = options.heads
+    if heads is not None and (type(heads) is not int or heads < 1):
+        raise BadValue(f"heads must be a positive integer, not {heads!r}")
+    family = None if options.family is None else str(options.family).lower()
+    if family not in (None, "llamagen", *FAMILIES):
+        raise BadValue(f"family must be one of {', '.join(FAMILIES)}, not {options.family!r}")
+    grid = None if options.grid is None else check_grid(options.grid)
+    name, vq = builtin.model_files(options.name, options.vq)
+    if vq is not None:
+        hub.check_exists(vq)
+    return options._replace(name=name, vq=vq, grid=grid, family=family)
+
+
+def _model_type(name: str | Path, config: dict[str, Any]) -> str:
+    """Raises BadValue for a model of no supported family."""
+    kind = config.get("model_type")
+    converted = kind == "llama" and ("input_type" in config or "block_size" in config)
+    if converted or kind in (None, "c2i", "t2i"):
+        return "llamagen"
+    if kind in ("chameleon", "emu3", "janus"):
+        return kind
+    if kind == "Emu3":
+        conversion = "BAAI/Emu3-Gen-hf"
+    elif kind == "multi_modality":
+        small = config.get("language_config", {}).get("hidden_size") == 2048 or "1B" in str(name)
+        conversion = f"deepseek-community/Janus-Pro-{1 if small else 7}B"
+    else:
+        raise BadValue(f"{name} is a {kind} model, and the supported ones are {_SUPPORTED}")
+    raise BadValue(
+        f"{name} needs its authors' code to run; use a conversion to transformers, such as "
+        f"{conversion}"
+    )
+
+
+def _outline_llamagen(options: _Options, path: Path) -> LlamaGen:
+    if options.tokenizer is not None:
+        raise BadValue("LlamaGen's tokenizer comes with its text encoder; name that instead")
+    grid = None if options.grid is None else square(options.grid, "LlamaGen")
+    entry = PUBLISHED.get(str(options.name))
+    if entry and not Path(options.name).exists():
+        model = llamagen_files.published(entry, grid, options.heads)
+    else:  # only its weights tell its shape
+        model = llamagen_files.Checkpoint(hub.locate(options.name), grid, options.heads).model
+    if not model.labels:
+        model.captions = Captions(options.text_encoder, *model.caption, _META)
+    return model
+
+
+def _outline_backbone(options: _Options, path: Path, config: dict[str, Any]) -> Backbone:
+    name = options.name
+    family = options.family
+    grid = options.grid
+    if not config:  # transformers would load a file's neighbor, or build a 7B model of its defaults
+        raise BadValue(f"{name} has no config.json of its own; for {family}, name a folder")
+    needed = "chameleon" if family in ("anole", "lumina") else family
+    kind = config.get("model_type", needed)
+    if needed not in (None, kind):
+        raise BadValue(f"{name} is a {kind} model, so its family is not {family}")
+    folder = path if path.is_dir() else path.parent
+    if kind == "chameleon":
+        kind, grid = chameleon.settle(folder, config, family, grid)
+    source = hub.locate_small_files(options.tokenizer) if options.tokenizer else folder
+    tokenizer = load_tokenizer(
+        source if source.is_dir() else source.parent,
+        str(options.tokenizer or name),
+        remedy=", or name that model with --tokenizer",
+    )
+    model = FAMILIES[kind].outline(folder, tokenizer, grid)
+    if model.length >= model.positions:
+        raise BadValue(
+            f"this grid makes an image of {model.length:,} tokens, and {name} has "
+            f"{model.positions:,} positions; give a smaller --grid"
+        )
+    if options.heads not in (None, model.shape.heads):
+        raise BadValue(f"{name} has {model.shape.heads} heads, not {options.heads}; drop --heads")
+    return model
+
+
+def _outline(options: _Options) -> LlamaGen | Backbone:
+    path = hub.locate_small_files(options.name)
+    config = checkpoints.read_config(path)
+    model: LlamaGen | Backbone
+    if _model_type(options.name, config) == "llamagen" and options.family in (None, "llamagen"):
+        model = _outline_llamagen(options, path)
+    else:
+        model = _outline_backbone(options, path, config)
+    if options.vq is not None and not model.needs_vq:
+        raise BadValue(f"{options.name} has its own pixel decoder, so it takes no vq")
+    if options.text_encoder is not None and getattr(model, "captions", None) is None:
+        warnings.warn("text_encoder has no effect: it is for LlamaGen's captions", stacklevel=3)
+    return model
+
+
+def _load_vq(name: str | Path, codes: int, device: torch.device) -> VQGAN:
+    weights = checkpoints.read_weights(hub.locate(name))
+    try:
+        vq = VQGAN.from_state_dict(weights, device)
+    except BadValue as error:
+        raise BadValue(f"cannot load {name}: {error}") from None
+    if vq.config.codes != codes:
+        raise BadValue(f"{name} has {vq.config.codes:,} codes, and the model has {codes:,}")
+    return vq
+
+
+def outline_model(
+    name: str | Path,
+    *,
+    vq: str | Path | None = None,
+    grid: Grid | None = None,
+    heads: int | None = None,
+    text_encoder: str | Path | None = None,
+    tokenizer: str | Path | None = None,
+    family: str | None = None,
+) -> ImageModel:
+    """What `load_model` would return, on the meta device and without its VQGAN.
+
+    It has the model's sizes and defaults, and checks prompts. No weights are loaded, and only an
+    unpublished LlamaGen's are downloaded, since nothing else tells its shape.
+    """
+    model = _outline(_checked(_Options(name, vq, grid, heads, text_encoder, tokenizer, family)))
+    if builtin.is_demo(name):
+        model.cfg_scale = demo.CFG_SCALE
+    return model
 
 
 def load_model(
     name: str | Path,
     *,
     vq: str | Path | None = None,
-    grid: int | None = None,
+    grid: Grid | None = None,
     heads: int | None = None,
-    text_encoder: str | None = None,
+    text_encoder: str | Path | None = None,
     tokenizer: str | Path | None = None,
     family: str | None = None,
     device: torch.device | str | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
 ) -> ImageModel:
-    """Loads a model from a path, `owner/repository` or `owner/repository/file`.
+    """Loads a model from a path, `owner/repository[@revision][/file]`, or "demo".
 
-    What the checkpoint does not record is assumed, with an `AssumedSetting` warning.
+    A setting that is neither given nor known is refused with its likely value.
 
     Args:
         vq: the VQGAN that turns tokens into pixels, for LlamaGen, Anole and Lumina-mGPT.
-        grid: tokens along a side of the image.
-        heads: for a LlamaGen file whose heads are not 64 wide, other than the 3B.
-        text_encoder: for LlamaGen's captions. The default is the Flan-T5 of the right width.
+        grid: tokens along a side of the image, or (rows, columns) for Lumina-mGPT and Emu3.
+        heads: attention heads, for a LlamaGen file that does not record them.
+        text_encoder: for LlamaGen's captions. The default is Flan-T5-XL, if its width fits.
         tokenizer: the folder or hub name of another family's text tokenizer, if not its own.
-        family: "anole" or "lumina", which share a class, where the name does not tell.
+        family: "anole" or "lumina", which share a class, where the checkpoint does not tell.
         device, dtype: by default bf16 on a GPU if there is one, and fp32 on the CPU.
     """
-    for option, value in (("grid", grid), ("heads", heads)):
-        if value is not None and (not isinstance(value, int) or value < 1):
-            raise ValueError(f"{option} must be a positive integer, not {value!r}")
-    if family is not None and family not in FAMILIES:
-        raise ValueError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}")
     device = pick_device(device)
-    dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
-    path = checkpoints.locate(name, lambda at: _model_type(name, checkpoints.read_config(at)))
-    config = checkpoints.read_config(path)
-    names, kind = names_of(path, config), _model_type(name, config)
-    family = family or (_which_chameleon(names, config) if kind == "chameleon" else kind)
-    model: ImageModel
-    if family is None:
-        if tokenizer is not None:
-            raise ValueError("LlamaGen's tokenizer comes with its text encoder; name that instead")
-        model = llamagen_files.load(path, names, grid, heads, text_encoder, device, dtype)
+    dtype = pick_dtype(dtype, device)
+    options = _checked(_Options(name, vq, grid, heads, text_encoder, tokenizer, family))
+    outline = _outline(options)
+    vqgan = None if options.vq is None else _load_vq(options.vq, outline.codes, device)
+    path = hub.locate(options.name)
+    model: LlamaGen | Backbone
+    if isinstance(outline, LlamaGen):
+        side = None if grid is None else outline.grid_size[0]
+        model = llamagen_files.Checkpoint(path, side, heads).load(device, dtype)
+        if not model.labels:
+            model.captions = Captions(text_encoder, *model.caption, device)
     else:
-        _check_family(name, family, config)
         folder = path if path.is_dir() else path.parent
-        model = FAMILIES[family].load(folder, names, grid, tokenizer, device, dtype)
-    if heads not in (None, model.shape.heads):
-        warnings.warn(f"heads has no effect: {name} records {model.shape.heads}", stacklevel=2)
-    if text_encoder is not None and (family is not None or model.labels):
-        warnings.warn("text_encoder has no effect: it is for LlamaGen's captions", stacklevel=2)
-    if vq is not None:
-        if not model.needs_vq:
-            raise ValueError(f"{name} has its own tokenizer, so it takes no vq")
-        model.vq = _load_vq(vq, model.codes, device)
+        model = outline.load(folder, outline.tokenizer, outline.grid, device, dtype)
+    model.vq = vqgan
+    if builtin.is_demo(name):
+        model.cfg_scale = demo.CFG_SCALE
     return model

@@ -9,13 +9,14 @@ from torch import Tensor
 from lantern_kernels.nn import linear
 
 from .backbone import Backbone
+from .grids import Grid
 
 
 class SharedVocabulary(Backbone):
-    """A square grid of codes. `row_end` follows each row and `end` the last, in the model's ids."""
+    """A grid of codes. `row_end` follows each row and `end` the last, in the model's own ids."""
 
-    ids: Tensor  # [vocabulary]: the model's own id for each compact one
-    columns: Tensor  # [vocabulary,width]: those rows of its head
+    ids: Tensor  # [vocabulary]: the model's own id for each of our tokens
+    head_weight: Tensor  # [vocabulary,width]: those rows of its head
     banned: Tensor  # [kinds,vocabulary]: the mask of a free position, then each forced token's
     kinds: Tensor  # [length]: each position's row of `banned`
 
@@ -24,19 +25,21 @@ class SharedVocabulary(Backbone):
         model: Any,
         backbone: Any,
         tokenizer: Any,
-        grid: int,
+        grid: Grid,
         row_end: Sequence[int] = (),
         end: Sequence[int] = (),
     ) -> None:
-        super().__init__(backbone, tokenizer)
         image_ids = model.model.vocabulary_mapping.img2bpe
-        self.grid, self.codes = grid, len(image_ids)
+        super().__init__(backbone, tokenizer, codes=len(image_ids), grid=grid)
+        rows, columns = self.grid_size
         ids = [*(image_ids[code] for code in range(self.codes)), *row_end, *end]
         extra = list(range(self.codes, len(ids)))
-        forced = ([-1] * grid + extra[: len(row_end)]) * grid + extra[len(row_end) :]
-        self.vocabulary, self.length, self.row_end = len(ids), len(forced), len(row_end)
+        forced = ([-1] * columns + extra[: len(row_end)]) * rows + extra[len(row_end) :]
+        self.vocabulary = len(ids)
+        self.length = len(forced)
+        self.row_end = len(row_end)
         self.register_buffer("ids", torch.tensor(ids))
-        self.register_buffer("columns", model.lm_head.weight[ids])
+        self.register_buffer("head_weight", model.lm_head.weight[ids])
         if extra:
             self.forced = torch.tensor(forced)
             kind = (torch.arange(len(ids)) - self.codes + 1).clamp(min=0)  # of each token
@@ -48,21 +51,10 @@ class SharedVocabulary(Backbone):
         return self.embed_tokens(self.ids[tokens])
 
     def head(self, states: Tensor, index: Tensor | None) -> Tensor:
-        logits = linear(states, self.columns)
+        logits = linear(states, self.head_weight)
         if self.forced is None:
             return logits
         assert index is not None
         banned = self.banned[self.kinds[index.clamp(0, self.length - 1)]]
         # A mask, which no rule can pool its way around. Unlike -inf, it keeps a loss finite.
         return logits.masked_fill(banned, torch.finfo(logits.dtype).min)
-
-    def to_grid(self, tokens: Tensor) -> Tensor:
-        rows = tokens[:, : self.grid * self.row].unflatten(1, (self.grid, self.row))
-        return rows[..., : self.grid]
-
-    def from_grid(self, codes: Tensor) -> Tensor:
-        if self.forced is None:
-            return super().from_grid(codes)
-        tokens = self.forced.repeat(len(codes), 1)
-        self.to_grid(tokens).copy_(codes.reshape(-1, self.grid, self.grid))
-        return tokens

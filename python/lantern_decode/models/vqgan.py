@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..io.checkpoints import assign, check_finite, check_shapes
+from ..errors import BadValue
+from ..io.checkpoints import check_finite, check_shapes
+from .weights import assign, weightless
 
 _PARTS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.", "quantize.embedding.")
 _TAMING_MIDDLE = ("block_1", "attn_1", "block_2")
@@ -148,10 +150,10 @@ class VQGAN(nn.Module):
             return _to_taming(key, levels) if levels else key
 
         try:
-            with torch.device("meta"):
+            with weightless():
                 model = cls(_read_config(weights, normalize=not levels))
         except KeyError as missing:
-            raise ValueError(f"it is not a VQGAN: it has no {spell(missing.args[0])}") from None
+            raise BadValue(f"it is not a VQGAN: it has no {spell(missing.args[0])}") from None
         check_shapes(weights, model.state_dict(), spell)
         assign(model, weights, torch.device(device), torch.float32)
         return model
@@ -186,7 +188,7 @@ class VQGAN(nn.Module):
         """[B,3,H,W] in [-1, 1] to int64 [B,rows*columns], row by row."""
         shape = list(pixels.shape)
         if len(shape) != 4 or shape[1] != 3 or shape[2] % self.stride or shape[3] % self.stride:
-            raise ValueError(f"pixels must be [B,3,H,W] in multiples of {self.stride}, not {shape}")
+            raise BadValue(f"pixels must be [B,3,H,W] in multiples of {self.stride}, not {shape}")
         return self.nearest(self.latents(pixels)).flatten(1)
 
     @torch.no_grad()
@@ -195,7 +197,7 @@ class VQGAN(nn.Module):
         if tokens.ndim == 2 and (side := math.isqrt(tokens.shape[1])) ** 2 == tokens.shape[1]:
             tokens = tokens.unflatten(1, (side, side))
         if tokens.ndim != 3:
-            raise ValueError(f"tokens must be a square or [B,rows,columns], not {[*tokens.shape]}")
+            raise BadValue(f"tokens must be a square or [B,rows,columns], not {[*tokens.shape]}")
         codes = self.codebook
         return self.render(F.embedding(tokens.to(codes.device), codes))
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from ..io.prompts import COLUMNS, Entry, to_entries
-from ..io.records import read_records
+from ..io.prompts import Entry, read_prompts
 from ..models.base import ImageModel
 from ..models.loading import FAMILIES, load_model
 
@@ -101,11 +100,9 @@ def load(args: Namespace, *, pixels: bool = True) -> tuple[ImageModel, list[Entr
     """The model and its prompts. With no flag for them, every class of a model that has classes."""
     for prompt in filter(os.path.isfile, args.prompt or ()):
         warnings.warn(f"{prompt!r} is the caption itself; --prompts reads a file", stacklevel=1)
-    # Before the model: a bad file should not wait for the weights.
-    records = args.prompts and read_records(args.prompts, COLUMNS, args.encoding)
     model = _model(args, pixels)
     if args.prompts:
-        entries = to_entries(records, bool(model.labels), args.prompts)
+        entries = read_prompts(args.prompts, bool(model.labels), encoding=args.encoding)
     else:
         entries = [Entry(prompt) for prompt in args.label or args.prompt or range(model.labels)]
     if not entries and not getattr(args, "images", None):

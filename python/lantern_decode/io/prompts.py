@@ -1,103 +1,116 @@
-"""Prompts and labels from a file's records, and the choice of some of them."""
+"""Prompts, labels and their settings from a file's records, and the choice of some of them."""
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import ftfy
+from ..errors import BadValue
+from .columns import IDS, KNOWN, LABELS, SETTINGS, TEXTS, fold
+from .records import read_records
 
 T = TypeVar("T")
 
-_TEXTS = ("prompt", "prompts", "caption", "captions", "text")
-_LABELS = ("label", "labels", "class_id", "class")
-_IDS = ("image_id", "id", "item_id", "prompt_id", "file_name")
-COLUMNS = (*_TEXTS, *_LABELS)
+MAX_CHARACTERS = 100_000  # of one prompt
+
+# Spreadsheets write 207 as 207.0 or 207,00. Three decimals could be a group of thousands.
+_INTEGER = re.compile(r"([+-]?\d{1,30})([.,]00?)?")
+_DECIMAL = re.compile(r"(?!\d+,\d{3}$)[+-]?\d{0,30}[.,]?\d{1,30}([eE][+-]?\d+)?")
 
 
 class Entry(NamedTuple):
     prompt: int | str
     source_id: int | str | None = None  # what the file calls it
+    source_index: int | None = None  # its place among the file's entries, from 0
     describes_image: bool = False  # if so, entries with one id are captions of one image
+    settings: Mapping[str, Any] = {}  # its own keywords of `Request`
+    record: Mapping[str, Any] | None = None  # its whole JSON object or row
 
 
-def _clean(value: Any, labelled: bool) -> int | str:
-    if value is None or value != value:  # pandas writes NaN for a blank
-        return ""
-    if isinstance(value, float) and value.is_integer():
+def clean(value: Any, kind: type = str) -> Any:
+    """A cell as a `kind` if it spells one, and "" if it is blank."""
+    if isinstance(value, str):
+        value = value.strip().strip("\u200b").strip()
+        if kind is int and (digits := _INTEGER.fullmatch(value)):
+            return int(digits[1])
+        if kind is float and _DECIMAL.fullmatch(value):
+            return float(value.replace(",", "."))
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
-    if isinstance(value, bool) or not isinstance(value, (int, str)):
-        raise ValueError(f"is not one prompt or label, but {str(value)[:40]}")
-    if isinstance(value, int):
-        return value
-    text = value.strip().strip("\u200b").strip()
-    # Spreadsheets also write 207 as 207.0, 207,00 and 2.07E+02.
-    if labelled and re.fullmatch(r"[+-]?\d+(,0{1,2}|\.\d*)?([eE]\+?0?\d)?", text):
-        number = float(text.replace(",", "."))
-        return int(number) if number.is_integer() else text
-    return text
+    return "" if value is None or value != value else value  # pandas writes NaN for a blank
 
 
-def _choices(record: Any, labelled: bool) -> list[int | str]:
-    """What the record's columns of the right kind hold, the preferred one first."""
-    if not isinstance(record, dict):
-        return [_clean(record, labelled)]
-    fields = {str(key).strip().lower(): value for key, value in record.items()}
-    for names in (_LABELS, _TEXTS) if labelled else (_TEXTS, _LABELS):
-        if values := [fields[name] for name in names if name in fields]:
-            first = _clean(values[0], labelled)
-            return [first] if first != "" else [_clean(value, labelled) for value in values]
-    raise ValueError("holds no prompt, caption, text or label")
+def to_entry(record: Any, labelled: bool, column: str | None = None) -> Entry:
+    """Its prompt is a label for a `labelled` model and otherwise text, and "" if it is blank."""
+    given = record if isinstance(record, dict) else {column or "prompt": record}
+    fields = {fold(key): value for key, value in given.items()}
+    if sum(fold(key) in KNOWN for key in given) > len(KNOWN & fields.keys()):
+        raise BadValue(f"names a field twice among {', '.join(given)[:200]}")
+    # Beside a column that is not known, a class may be a mere category.
+    names = LABELS + TEXTS if labelled else TEXTS + LABELS if fields.keys() <= KNOWN else TEXTS
+    name = next((name for name in ([fold(column)] if column else names) if name in fields), None)
+    prompt = clean(fields.pop(name), int if labelled else str) if name else None
+    if prompt != "" and type(prompt) not in ((int,) if labelled else (int, str)):
+        what = "label such as 207" if labelled else "prompt"
+        found = f"{str(prompt)[:40]!r}, which is not one {what}" if name else f"no {column or what}"
+        advice = f"; its columns are {', '.join(given)[:200]}, and --column names the one to read"
+        raise BadValue(f"has {found}{advice if given is record else ''}")
+    if len(str(prompt)) > MAX_CHARACTERS:
+        raise BadValue(f"is past the limit of {MAX_CHARACTERS:,} characters")
+    id_name = next((name for name in IDS if clean(fields.get(name)) != ""), None)
+    source_id = clean(fields[id_name]) if id_name else None
+    if id_name and type(source_id) is not int:
+        source_id = re.sub(r"^(\d+)\.0$", r"\1", str(source_id))
+    whole = given if given is record else None
+    return Entry(prompt, source_id, None, id_name == "imageid", _settings(fields), whole)
 
 
-def as_prompt(record: Any, labelled: bool) -> int | str:
-    """The record's label for a `labelled` model, or else its text, which is "" if it is blank."""
-    return next((value for value in _choices(record, labelled) if value != ""), "")
-
-
-def is_blank(record: Any) -> bool:
-    """An empty line or row, as opposed to an entry that lacks its prompt."""
-    values = record.values() if isinstance(record, dict) else [record]
-    return all(isinstance(value, str) and not value.strip() for value in values)
-
-
-def _entry(record: Any, prompt: int | str) -> Entry:
-    fields = {str(k).lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
-    for name in _IDS:
-        if isinstance(found := fields.get(name), (int, str)) and str(found).strip():
-            return Entry(
-                prompt, found.strip() if isinstance(found, str) else found, name == _IDS[0]
-            )
-    return Entry(prompt)
-
-
-def to_entries(records: list[Any], labelled: bool, path: Path) -> list[Entry]:
-    """The prompts in the records of the file `path`. Whatever was not read as it stood is named."""
-    entries, notes = [], dict[str, list[int]]()
-    for number, record in enumerate(records, 1):
-        if is_blank(record):
+def _settings(fields: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, keyword in SETTINGS.items():
+        kind = {"seed": int, "top_k": int, "negative_prompt": str}.get(keyword, float)
+        if name not in fields or (value := clean(fields[name], kind)) == "":
             continue
+        if type(value) not in ((int, float) if kind is float else (kind,)):
+            wanted = {int: "a whole number in plain digits", float: "a number", str: "text"}[kind]
+            raise BadValue(f"has the {keyword} {str(value)[:40]!r}, which must be {wanted}")
+        if found.setdefault(keyword, value) != value:
+            raise BadValue(f"gives {keyword} two values")
+    return found
+
+
+def read_prompts(
+    path: Path, labelled: bool, column: str | None = None, encoding: str | None = None
+) -> list[Entry]:
+    """The entries of a file or folder. A warning names those that are skipped or repeated."""
+    entries = []
+    notes: dict[str, list[int]] = {}
+    seen = set()
+    wanted = (fold(column),) if column else TEXTS + LABELS
+    for index, record in enumerate(read_records(path, wanted, encoding)):
         try:
-            preferred, prompt = _choices(record, labelled)[0], as_prompt(record, labelled)
-        except ValueError as error:
-            raise ValueError(f"entry {number} of {path} {error}") from None
+            entry = to_entry(record, labelled, column)
+        except BadValue as error:
+            raise BadValue(f"entry {index + 1} of {path} {error}") from None
+        prompt = entry.prompt
         if prompt == "":
-            notes.setdefault("skipped for want of a prompt", []).append(number)
+            notes.setdefault("skipped for want of a prompt", []).append(index + 1)
             continue
-        if preferred == "":
-            notes.setdefault("read from another column, the first being blank", []).append(number)
-        if isinstance(record, dict) and record.get("negative_prompt"):
-            notes.setdefault("negative_prompt not read; give --negative-prompt", []).append(number)
         if isinstance(prompt, str) and not prompt.isascii():
-            prompt, saved = ftfy.fix_encoding(ftfy.fixes.fix_surrogates(prompt)), prompt
-            if prompt != saved:
-                notes.setdefault("repaired from a wrong encoding (as in cafÃ©)", []).append(number)
-        entries.append(_entry(record, prompt))
+            import ftfy  # here, so that commands which read no prompts run without it
+
+            prompt = ftfy.fix_encoding(ftfy.fixes.fix_surrogates(prompt))
+        if prompt != entry.prompt:
+            notes.setdefault("repaired from a wrong encoding (as in cafÃ©)", []).append(index + 1)
+        if (request := (prompt, *entry.settings.items())) in seen and not labelled:
+            notes.setdefault("repeats an earlier prompt", []).append(index + 1)
+        seen.add(request)
+        entries.append(entry._replace(prompt=prompt, source_index=index))
     if not entries:
-        raise ValueError(f"{path} holds no prompts")
+        raise BadValue(f"{path} holds no prompts")
     for what, numbers in notes.items():
-        more = f" and {len(numbers) - 1} more" if len(numbers) > 1 else ""
+        more = f" and {len(numbers) - 1:,} more" if len(numbers) > 1 else ""
         warnings.warn(f"{path}: {what}: entry {numbers[0]}{more}", stacklevel=2)
     return entries
 

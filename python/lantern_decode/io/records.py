@@ -4,73 +4,127 @@ import csv
 import json
 import re
 import warnings
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..errors import BadValue
 from . import tables
-from .text import read_text
+from .columns import KNOWN, SETTINGS, fold
+from .text import MAX_BYTES, read_text
+
+MAX_ENTRIES = 2_000_000
+MAX_VALUES = 20_000_000  # a table's cells, or JSON's values
+MAX_DEPTH = 64
 
 _JSON = (".json", ".jsonl", ".ndjson", ".jsonlines")
-_MARKUP = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm", ".rtf", ".ipynb", ".py", ".tex")
-_MARKUP_START = re.compile(
-    r"\s*(\{\\rtf|<\?xml|<!doctype|<html|%PDF|version https://git-lfs)", re.I
-)
 _STRING = r'"(\\.|[^"\\])*"'
 _JSON_START = re.compile(rf"\s*(\[\s*)?\{{\s*{_STRING}\s*:|\s*\[\s*{_STRING}\s*(,|\]\s*\Z)")
-_LITERAL_START = re.compile(r"\s*(\[\s*)?[\[{]\s*'")  # as Python prints a list or a dict
-_MARKED_LINE = re.compile(r'\s*([-*•]|\d+[.)])\s|#+ |".*(,|"").*"$')  # the last as Excel quotes
-_SPACE = re.compile(r"\s*")
+_MARKUP = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm", ".rtf", ".ipynb", ".py", ".tex")
+_MARKUP_START = r"(?im)\A\s*(\{\\rtf|<\?xml|<!doctype|<html|version https://git-lfs)|^```"
+_NOT_PROMPTS = {  # what a line of plain text may be instead
+    "a header": r"\A([\w,;|]*[_,;|] ?)?(prompt|caption|text|label)s?([_,;|][\w,;|]*)?$|^prompt$",
+    "a comment": r"^#+ ",
+    "part of a list": r"\A\[?\s*[\[{]\s*'|^([-*•]|\d+[.)]) .*\n([-*•]|\d+[.)]) ",
+    "part of a table": r"\A.*\t|^.*\t.*\n.*\t|^\d+[,;|]\D.*\n\d+[,;|]\D",
+    "a table's quoted cell": r'^"(?=.*(,|"").*")([^"\n]|"")*",?$',
+}
 
 
-def _transposed(fields: dict[str, Any], name: str) -> list[dict[str, Any]]:
-    """The rows of a table that is stored by columns, as pandas does, with `name` among them."""
-    columns = {k: list(v.values()) if isinstance(v, dict) else v for k, v in fields.items()}
-    if len(columns) < 2 or any(type(field) is not type(fields[name]) for field in fields.values()):
-        return []
-    if not isinstance(cells := columns[name], list) or any(isinstance(x, dict) for x in cells):
-        return []
-    if any(len(column) != len(cells) for column in columns.values()):
-        return []
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+def _limit(count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise BadValue(f"it is past the limit of {limit:,} {unit}")
 
 
-def _unwrap(value: Any, path: Path, wanted: Collection[str]) -> list[Any]:
-    """The entries in a file's one JSON value."""
-    if not isinstance(value, dict):
-        return value if isinstance(value, list) else [value]
-    fields = {key.lower(): field for key, field in value.items()}
-    if path.suffix.lower() != ".json" and any(isinstance(fields.get(x), str) for x in wanted):
-        return [value]  # JSON lines with one line
-    for name in ("annotations", *wanted):  # COCO, {"prompts": [...]}, or a single entry
-        if name in fields:
-            if rows := _transposed(fields, name):
-                return rows
-            nested = isinstance(fields[name], (list, dict))
-            return _unwrap(fields[name], path, wanted) if nested else [value]
-    if all(isinstance(field, dict) for field in value.values()):  # MJHQ: entries by their ids
-        return [{"id": key} | field for key, field in value.items()]
-    lists = [key for key, field in value.items() if isinstance(field, list)]
-    if len(lists) == 1:
-        warnings.warn(f"{path}: its list {lists[0]!r} was taken as the entries", stacklevel=2)
-        return value[lists[0]]
-    if all(isinstance(field, str) for field in value.values()):
-        warnings.warn(f"{path}: its keys were taken as ids, and its values as text", stacklevel=2)
-        return [{"id": key, "text": field} for key, field in value.items()]
-    raise ValueError("it must hold a JSON list, entries by their ids, or COCO captions")
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise BadValue(f"the key {key[:40]!r} stands twice in one object")
+    return found
 
 
-def _json(text: str, path: Path, wanted: Collection[str]) -> list[Any]:
+def _members(value: Any) -> list[Any]:
+    return [*value.values()] if isinstance(value, dict) else value if type(value) is list else []
+
+
+def _json_values(text: str) -> list[Any]:
     """One value, or one after another as in JSON lines."""
-    decoder, values, end = json.JSONDecoder(), [], 0
-    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            where = text.count("\n", 0, min(error.pos, len(text.rstrip()))) + 1
-            raise ValueError(f"line {where} is not JSON: {error.msg}") from None
-        values.append(value)
-    return _unwrap(values[0], path, wanted) if len(values) == 1 else values
+    _limit(sum(map(text.count, ",[{")), MAX_VALUES, "values")  # before parsing takes the memory
+    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    values: list[Any] = []
+    end = 0
+    try:
+        while start := re.compile(r"\S").search(text, end):
+            value, end = decoder.raw_decode(text, start.start())
+            values.append(value)
+            _limit(len(values), MAX_ENTRIES, "entries")
+        level = values
+        for _ in range(MAX_DEPTH):
+            level = [member for value in level for member in _members(value)]
+    except RecursionError:
+        level = [None]
+    if level:
+        raise BadValue(f"it is nested past the limit of {MAX_DEPTH} levels")
+    return values
+
+
+def _unwrap(value: dict[str, Any], wanted: Sequence[str]) -> list[Any]:
+    """The entries in a file's one JSON object."""
+    keys = {fold(key): key for key in value}
+    key = next((keys[name] for name in wanted if name in keys), None)
+    if key and not isinstance(value[key], (list, dict)):
+        return [value]
+    if isinstance(value.get("annotations"), list):  # COCO
+        return value["annotations"]
+    if all(isinstance(x, dict) and {*map(fold, x)} & {*wanted} for x in value.values()):  # MJHQ
+        return [{"id": name} | entry for name, entry in value.items()]
+    if key is None:
+        are_fields = len(wanted) == 1 or any(k in KNOWN or "prompt" in k for k in keys)
+        by_ids = not are_fields and all(isinstance(x, str) for x in value.values())
+        return [{"id": k, wanted[0]: x} for k, x in value.items()] if by_ids else [value]
+    # A table by columns: lists of one length, or as pandas writes it, objects with the same keys.
+    alike = {k: x for k, x in value.items() if type(x) is type(value[key])}
+    cells = {k: x if isinstance(x, dict) else dict(enumerate(x)) for k, x in alike.items()}
+    columns = [k for k in cells if cells[k].keys() == cells[key].keys()]
+    sure = isinstance(value[key], dict) or fold(key) == "prompt" or len(KNOWN & {*keys}) > 1
+    if len(cells) > 1 and len(wanted) > 1 and not (sure and len(columns) == len(cells)):
+        raise BadValue(f"any of {', '.join(cells)[:200]} could hold prompts; give --column")
+    shared = {k: x for k, x in value.items() if fold(k) in SETTINGS}
+    rows = ({k: cells[k][index] for k in columns} for index in cells[key])
+    return [shared | (row[key] if isinstance(row[key], dict) else row) for row in rows]
+
+
+def _parse(text: str, path: Path, wanted: Sequence[str]) -> list[Any]:
+    suffix = path.suffix.lower()
+    if suffix in _MARKUP or re.search(_MARKUP_START, text[:10_000]):
+        raise BadValue("it is markup, or has Markdown's ```; save it as plain text, CSV or JSON")
+    if suffix != ".json":
+        _limit(text.count("\n"), MAX_ENTRIES, "lines")
+    if suffix in _JSON or _JSON_START.match(text[:200_000]):
+        values = _json_values(text)
+        if len(values) == 1 and isinstance(values[0], dict):
+            return _unwrap(values[0], wanted)
+        return values[0] if len(values) == 1 and isinstance(values[0], list) else values
+    _limit(sum(map(text.count, "\t,;|")), MAX_VALUES, "cells")
+    lines = text.split("\n")
+    expected = suffix in (".csv", ".tsv") or len(wanted) == 1
+    if header := tables.find_header(lines, wanted, expected=expected):
+        _limit(len(lines) * len(header.names), MAX_VALUES, "cells")
+        if titles := [x for x in lines[: header.line] if not tables.BLANK.fullmatch(x)]:
+            message = f"{path}: line {header.line + 1} is the header, so the lines above it"
+            warnings.warn(f"{message} are skipped, from {titles[0][:40]!r}", stacklevel=2)
+        return tables.read_rows(lines, header, suffix == ".csv")
+    lines = [line.strip() for line in lines if not tables.BLANK.fullmatch(line)]
+    if expected and lines:
+        sought = wanted[0] if len(wanted) == 1 else "prompt, caption or label; give --column"
+        raise BadValue(f"it begins {' / '.join(lines[:2])[:500]!r}, with no column named {sought}")
+    starts = "\n".join(line[:500] for line in lines)
+    for what, pattern in _NOT_PROMPTS.items():
+        if found := re.search(f"(?im)^(?:{pattern}).*", starts):
+            remedy = "give a table's --column, or put the line 'prompt' above lines of prompts"
+            raise BadValue(f"{found[0][:60]!r} could be a prompt or {what}; {remedy}")
+    return lines
 
 
 def _folder(path: Path, encoding: str | None) -> list[Any]:
@@ -81,48 +135,19 @@ def _folder(path: Path, encoding: str | None) -> list[Any]:
         return [(int(part), part) if i % 2 else part for i, part in enumerate(parts)]
 
     found = [f for f in path.iterdir() if f.suffix.lower() == ".txt" and f.name[0] != "."]
-    texts = [(file, read_text(file, encoding)) for file in sorted(found, key=order)]
-    if long := [file for file, text in texts if "\n" in text.strip()]:
-        message = f"each file in {path} is one prompt, even {long[0].name} with its several lines"
-        warnings.warn(f"{message}; name a file to read a prompt a line", stacklevel=2)
-    return [{"id": file.stem, "text": text} for file, text in texts]
+    _limit(sum(file.stat().st_size for file in found), MAX_BYTES, "bytes")
+    records = [{"id": f.stem, "text": read_text(f, encoding)} for f in sorted(found, key=order)]
+    if 2 * sum("\n" in record["text"].strip() for record in records) > len(records):
+        raise BadValue("a file there is one prompt, yet most have several lines; name one file")
+    return records
 
 
-def _doubtful(lines: list[str], wanted: Collection[str]) -> str | None:
-    """A line that suggests a table, a list or code, in a file that is read a prompt a line."""
-    first = next((line for line in lines if line.strip()), "")
-    cells = [cell.strip(' "').lower() for cell in re.split("[,;|]", first)]
-    header = set(cells) & set(wanted) and not any(" " in cell for cell in cells)
-    if header or _LITERAL_START.match("".join(lines[:3])):
-        return first
-    return next((line for line in lines if "\t" in line.strip() or _MARKED_LINE.match(line)), None)
-
-
-def _parse(text: str, path: Path, wanted: Collection[str]) -> list[Any]:
-    kind = path.suffix.lower()
-    if kind in _MARKUP or _MARKUP_START.match(text):
-        raise ValueError("it is markup; save it as plain text, CSV or JSON")
-    if kind in _JSON or _JSON_START.match(text):
-        return _json(text, path, wanted)
-    lines, expected = text.split("\n"), kind in (".csv", ".tsv")
-    if header := tables.find_header(lines, wanted, expected=expected):
-        if not expected and len(header.names) == 1:
-            warnings.warn(f"{path}: {header.names[0]!r} was taken as a header", stacklevel=2)
-        return tables.read_table(path, lines, header, wanted)
-    if expected:
-        raise ValueError(f"its header has no column named {' or '.join(wanted)}")
-    if line := _doubtful(lines, wanted):
-        message = f"each whole line of {path} was taken as a prompt, even {line[:40]!r}"
-        warnings.warn(f"{message}; a table needs a header and a .csv or .tsv name", stacklevel=2)
-    return lines
-
-
-def read_records(path: Path, wanted: Collection[str], encoding: str | None = None) -> list[Any]:
+def read_records(path: Path, wanted: Sequence[str], encoding: str | None = None) -> list[Any]:
     """A line, a JSON value or a table's row for each entry. A table needs a `wanted` column."""
-    if path.is_dir():
-        return _folder(path, encoding)
-    text = read_text(path, encoding)
+    text = None if path.is_dir() else read_text(path, encoding)
     try:
-        return _parse(text, path, wanted)
+        records = _folder(path, encoding) if text is None else _parse(text, path, wanted)
+        _limit(len(records), MAX_ENTRIES, "entries")
     except (ValueError, csv.Error) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
+        raise BadValue(f"cannot read {path}: {error}") from None
+    return records

@@ -2,83 +2,44 @@
 
 import codecs
 import re
-import warnings
 from pathlib import Path
 
-import chardet
+from ..errors import BadValue
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's mark, with which it begins
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
+MAX_BYTES = 256 * 2**20
+
+# UTF-32's mark comes before UTF-16's, with which it begins.
+_MARKS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32")]
+_MARKS += [(codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
+_MARKS += [(codecs.BOM_UTF8, "utf-8")]
+_NOT_TEXT = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet, document or archive (xlsx, xls, docx, zip)",
+    rb"PAR1[\0\x15]|ARROW1\0|\xff{4}": "a Parquet or Arrow table",
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed (gzip, bzip2, xz or zstd)",
+    rb"\x93NUMPY|\x80[\x02-\x05]|SQLite format 3": "a NumPy array, pickle or SQLite database",
+    rb"%PDF|\x89PNG|\xff\xd8\xff": "a PDF or a picture",
 }
-_WESTERN = "cp1252"  # what Excel and Notepad once saved
-_PUNCTUATION = "…‘’“”•–—«»\xa0".encode(_WESTERN)
-# An accented letter before punctuation, as in “CAFÉ”, is also UTF-8 for some rare character. Â, Ã
-# and Å are left out, since they begin common ones.
-_BY_CHANCE = re.compile(rb"[\xc4\xc6-\xef][%s]+" % _PUNCTUATION)
-
-
-def _guess(data: bytes) -> str:
-    """The likeliest encoding of bytes that have no mark and are not clean UTF-8."""
-    if b"\0" in data:  # UTF-16 if there are many, and otherwise no text at all
-        even, odd = data[::2].count(0), data[1::2].count(0)  # a detector errs on the byte order
-        return "utf-8" if 3 * (even + odd) <= len(data) else f"utf-16-{'b' if even > odd else 'l'}e"
-    # Other scripts come in runs. A few lone accents tell a detector nothing, and it errs on them.
-    runs = (run.strip(_PUNCTUATION) for run in re.findall(rb"[\x80-\xff]{4,}", data))
-    guess = _WESTERN
-    if any(len(run) > 2 for run in runs) or "\ufffd" in data.decode(_WESTERN, "replace"):
-        telling = b"\n".join(line for line in data.splitlines() if not line.isascii())
-        guess = codecs.lookup(chardet.detect(telling)["encoding"] or "utf-8").name
-    if guess == _WESTERN:
-        data = _BY_CHANCE.sub(b"\xff", data)
-    # Western text all but never forms any other UTF-8 sequence, and other text forms few.
-    loose = data.decode("utf-8", "replace")
-    broken = loose.count("\ufffd")
-    whole = len(re.findall(r"[^\x00-\x7f\ufffd]", loose))
-    return "utf-8" if whole >= broken or (whole and guess == _WESTERN) else guess
-
-
-def _known(data: bytes, given: str | None) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    if given:
-        return given
-    try:
-        return None if "\0" in data.decode("utf-8").rstrip("\0") else "utf-8"
-    except UnicodeDecodeError:
-        return None
-
-
-def _tidy(text: str) -> str:
-    """Without the marks of joined files, or the padding that a crash or DOS leaves at the end."""
-    return re.sub(r"\r*\n|\r", "\n", text.replace("\ufeff", "").rstrip("\0\x1a"))
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """The text, with \\n for line ends. An encoding that had to be guessed gets a warning."""
-    data = path.read_bytes()
-    known = _known(data, encoding)
-    encoding = known or _guess(data)
-    text = _tidy(data.decode(encoding, "replace"))
-    if re.search(r"[\x00-\x08\x0e-\x1a]|\x1b\$", text):  # the last begins ISO-2022 text
-        raise ValueError(f"{path} is not a text file; save it as UTF-8, or give --encoding")
+    """The text, with \\n for line ends. A byte-order mark outranks `encoding`, and that UTF-8."""
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise BadValue(f"{path} is past the limit of {MAX_BYTES // 2**20} MB; split it")
+    if kinds := [kind for start, kind in _NOT_TEXT.items() if re.match(start, data)]:
+        raise BadValue(f"{path} is {kinds[0]}, not text; save its rows as CSV or JSON")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), encoding or "utf-8")
     try:
-        data.decode(encoding)
+        # Joined files have marks in the middle, and a crash or DOS leaves padding at the end.
+        text = data.decode(encoding).replace("\ufeff", "").rstrip("\0\x1a")
     except UnicodeDecodeError as error:
-        line = _tidy(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise ValueError(
-            f"line {line} of {path} has the byte {data[error.start]:#04x}, which is not "
-            f"{encoding} there; mend that line, or give --encoding"
-        ) from None
-    if not known and (odd := re.search(r".{0,30}[^\x00-\x7f].{0,30}", text)):
-        line = text.count("\n", 0, odd.start()) + 1
-        warnings.warn(
-            f"{path} is not UTF-8, so its encoding was guessed as {encoding}, and line {line} "
-            f"reads {odd[0]!r}; if that is wrong, give --encoding (gbk, cp1250, mac_roman, ...)",
-            stacklevel=2,
+        text = data[: error.start].decode(encoding, "replace") + "\0"  # to be refused below
+    text = re.sub(r"\r\r?\n|\r", "\n", text)
+    if control := re.search(r"[\0-\x08\x0e-\x1a]|\x1b\$", text):  # as in UTF-16 and ISO-2022
+        line = text.count("\n", 0, control.start()) + 1
+        raise BadValue(
+            f"line {line} of {path} is not {encoding} text; save the file as UTF-8, or give its "
+            "--encoding, such as cp1252, mac_roman, gbk or utf-16-le"
         )
     return text

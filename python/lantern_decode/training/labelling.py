@@ -1,39 +1,71 @@
 """The label or caption of each image in a folder."""
 
+import logging
 import re
-import sys
 import warnings
 from pathlib import Path
 
+from ..errors import BadValue
 from ..io import images, prompts
+from ..io.columns import fold
 from ..io.records import read_records
 from ..io.text import read_text
 from ..models.base import ImageModel
 
+_log = logging.getLogger(__name__)
+
+_TABLES = (".jsonl", ".csv", ".tsv", ".json", ".parquet", ".xlsx")
 _SPLIT = re.compile(r"(train(ing)?|val(id|idation)?|test(ing)?|dev|eval)[\W_]*(set)?\d*", re.I)
 _REMEDY = "give each class one folder, named by its number, or list the images in metadata.csv"
 
+Labels = dict[Path, int | str]
 
-def _listed(
-    folder: Path, table: Path, labelled: bool, encoding: str | None
-) -> dict[Path, int | str]:
-    found: dict[Path, int | str] = {}
-    for number, record in enumerate(read_records(table, ["file_name"], encoding), 1):
-        if prompts.is_blank(record):
-            continue
-        try:
-            path = folder / record["file_name"].strip().replace("\\", "/")
-            prompt = prompts.as_prompt(record, labelled)
-        except (ValueError, TypeError, KeyError, AttributeError):
-            raise ValueError(
-                f"entry {number} of {table} needs a file_name and a text or label"
-            ) from None
-        if found.setdefault(path, prompt) != prompt:
-            if labelled:
-                raise ValueError(f"entry {number} of {table} gives {path.name} a second label")
-            warnings.warn(f"{table}: an image with several captions takes the last", stacklevel=2)
-            found[path] = prompt
+
+def _listed(tables: list[Path], labelled: bool, column: str | None, encoding: str | None) -> Labels:
+    """A table names its images from the folder that it is in."""
+    found: Labels = {}
+    for table in tables:
+        for number, record in enumerate(read_records(table, ["filename"], encoding), 1):
+            where = f"entry {number} of {table}"
+            try:
+                entry = prompts.to_entry(record, labelled, column)
+            except BadValue as error:
+                raise BadValue(f"{where} {error}") from None
+            name = {fold(key): value for key, value in (entry.record or {}).items()}.get("filename")
+            if not isinstance(name, str) or not name.strip():
+                raise BadValue(f"{where} has no file_name")
+            path = table.parent / name.strip().replace("\\", "/")
+            if found.get(path, entry.prompt) != entry.prompt:
+                if labelled:
+                    raise BadValue(f"{where} gives {path.name} a second label")
+                message = f"{table}: an image with several captions takes the last"
+                warnings.warn(message, stacklevel=2)
+            found[path] = entry.prompt
     return found
+
+
+def _beside(paths: list[Path], labelled: bool, encoding: str | None) -> Labels:
+    """From the .txt file of each image's name. A model of classes passes over captions."""
+    found = {}
+    for path in paths:
+        for text in filter(Path.exists, map(path.with_suffix, (".TXT", ".txt"))):
+            value = prompts.clean(read_text(text, encoding), int if labelled else str)
+            if isinstance(value, int) or not labelled:
+                found[path] = value
+    return found
+
+
+def _refuse_other_lists(tables: list[Path], paths: list[Path]) -> None:
+    """A table under another name may hold labels that the folders' names would overrule."""
+    names = {path.name for path in paths}
+    for table in tables:
+        with table.open(encoding="utf-8", errors="replace") as file:
+            words = re.split(r'[\t\r\n,;|"/\\]', file.read(2**16))
+        if not names.isdisjoint(words):
+            raise BadValue(
+                f"{table} lists the images, so it or their folders could give the labels; name it "
+                f"metadata{table.suffix}, with the columns file_name and label, or move it away"
+            )
 
 
 def _class_level(folder: Path, places: set[tuple[str, ...]], labels: int, level: int = 0) -> int:
@@ -56,12 +88,12 @@ def _class_level(folder: Path, places: set[tuple[str, ...]], labels: int, level:
     one_for_each_class = len(names) == labels != len(set(below))
     if numbered_below or (shared_below and not numbered and not one_for_each_class):
         example = Path(*min(pairs))
-        raise ValueError(f"in {folder}, either part of {example} could be the class; {_REMEDY}")
+        raise BadValue(f"in {folder}, either part of {example} could be the class; {_REMEDY}")
     return level
 
 
 def _number_classes(folder: Path, names: list[str], labels: int) -> dict[str, int]:
-    """Numbered folders give their numbers. Named ones count in sorted order, as in ImageNet."""
+    """Numbered folders give their numbers. A full set of named ones counts in sorted order."""
     if all(map(str.isdecimal, names)):
         return {name: int(name) for name in names}
     carried = [int(found[0]) for name in names if (found := re.search(r"\d+", name))]
@@ -69,27 +101,35 @@ def _number_classes(folder: Path, names: list[str], labels: int) -> dict[str, in
     may_be_labels = len(carried) == len(names) and carried != list(range(1, labels + 1))
     for place, name in enumerate(names):
         if name.isdecimal() or (may_be_labels and place != carried[place] < labels):
-            raise ValueError(
+            raise BadValue(
                 f"the folders in {folder} are not all numbers, and in sorted order {name} would "
                 f"be class {place} of {', '.join(names[:5])}; {_REMEDY}"
             )
-    if 0 < len(names) != labels:
-        warnings.warn(
-            f"{folder} has {len(names)} named classes and the model has {labels}, so sorted order "
-            f"may not give the model's labels; if it does not, {_REMEDY}",
-            stacklevel=2,
-        )
+    # In 0_cat, 1_dog and in class0, class1 the names agree with their order. In batch0 they do not.
+    stated = all(re.match(rf"(?i)(class|label)?[\W_]*0*{n}(?!\d)", x) for n, x in enumerate(names))
+    if not stated and (doubt := _doubt_of_sorted_order(names, labels)):
+        raise BadValue(f"the names of the folders in {folder} give no labels: {doubt}; {_REMEDY}")
     return {name: place for place, name in enumerate(names)}
 
 
-def _by_subfolder(folder: Path, paths: list[Path], labels: int) -> dict[Path, int | str]:
+def _doubt_of_sorted_order(names: list[str], labels: int) -> str | None:
+    if len(names) != labels:
+        return f"it has {len(names)} named classes and the model has {labels}"
+    if labels == 1000 and not all(re.match(r"n\d{8}", name) for name in names):
+        return "ImageNet's classes count in the order of their ids, such as n01440764"
+    if labels == 10 and {"bag", "coat", "sneaker"} <= set(map(fold, names)):
+        return "Fashion-MNIST's classes, which are the demo model's, are not in sorted order"
+    return None
+
+
+def _by_subfolder(folder: Path, paths: list[Path], labels: int) -> Labels:
     places = {path: path.relative_to(folder).parent.parts for path in paths}
     level = _class_level(folder, set(places.values()), labels)
     classes = {path: place[level] for path, place in places.items() if len(place) > level}
     numbers = _number_classes(folder, sorted(set(classes.values())), labels)
     if shown := [f"{name} is {label}" for name, label in numbers.items()]:
         shown = shown if len(shown) <= 20 else [*shown[:10], "...", *shown[-3:]]
-        print(f"labels from folders: {', '.join(shown)}", file=sys.stderr)
+        _log.info("labels from folders: %s", ", ".join(shown))
     return {path: numbers[name] for path, name in classes.items()}
 
 
@@ -102,33 +142,39 @@ def _by_top_folder(folder: Path, paths: list[Path]) -> dict[Path, int | str]:
 
 
 def label_images(
-    folder: Path, model: ImageModel, encoding: str | None = None, *, format1: bool = False
+    folder: Path,
+    model: ImageModel,
+    encoding: str | None = None,
+    *,
+    column: str | None = None,
+    format1: bool = False,
 ) -> list[tuple[Path, int | str]]:
-    """With `format1`, each top-level folder is a class, as in run folders of that format."""
-    paths, labelled = images.find(folder), bool(model.labels)
-    tables = [folder / f"metadata.{kind}" for kind in ("jsonl", "csv", "tsv")]
-    if table := next((table for table in tables if table.exists()), None):
-        found = _listed(folder, table, labelled, encoding)
+    """From tables named metadata, or else from a .txt beside each image, or else from folders."""
+    paths = images.find(folder)
+    labelled = bool(model.labels)
+    tables = [path for path in images.walk(folder) if path.suffix.lower() in _TABLES]
+    if metadata := [table for table in tables if table.stem.lower() == "metadata"]:
+        found = _listed(metadata, labelled, column, encoding)
         paths = sorted({*paths, *found})  # a listed file that is absent is named when it is read
+    elif column:
+        raise BadValue(f"--column names a column of metadata.csv, and {folder} has no such table")
     else:
-        found = {
-            path: prompts.as_prompt(read_text(beside, encoding), labelled)
-            for path in paths
-            if (beside := path.with_suffix(".txt")).exists()
-        }
+        found = _beside(paths, labelled, encoding)
         if labelled and format1:
             found |= _by_top_folder(folder, paths)
-        # Where each image states its label, the folders may be mere batches.
-        elif labelled and not all(isinstance(found.get(path), int) for path in paths):
-            found |= _by_subfolder(folder, paths, model.labels)
+        elif labelled and len(found) < len(paths):  # otherwise the folders may be mere batches
+            _refuse_other_lists(tables, paths)
+            for path, label in _by_subfolder(folder, paths, model.labels).items():
+                if found.setdefault(path, label) != label:
+                    raise BadValue(f"{path} is {found[path]} by its .txt and {label} by its folder")
     for path in paths:
         if path not in found:
             ways = "a subfolder for each class" if labelled else "a .txt file beside each image"
-            raise ValueError(
+            raise BadValue(
                 f"{path} has no {'label' if labelled else 'caption'}; use {ways}, or metadata.csv"
             )
         try:
             model.check(found[path])
         except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+            raise BadValue(f"{path}: {error}") from None
     return [(path, found[path]) for path in paths]

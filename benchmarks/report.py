@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 import ratios
 from lantern_decode.evaluation.report import markdown_table, save_figure
 from lantern_decode.io import files
-from lantern_kernels.selfcheck.report import find_device, hardware, versions
+from lantern_kernels.selfcheck.machine import find_device, hardware, versions
 from ratios import Cells
 
 ROOT = Path(__file__).parents[1]

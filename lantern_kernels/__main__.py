@@ -2,7 +2,7 @@
 
 import argparse
 
-from .selfcheck import installed, report
+from .selfcheck import check, installed
 
 
 def main() -> int:
@@ -10,11 +10,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         "python -m lantern_kernels", description=__doc__, allow_abbrev=False
     )
-    report.add_arguments(parser)
+    parser.add_argument("--device", help="default: a GPU if there is one")
+    parser.add_argument("--only", metavar="TEXT", help="only the cases whose name holds this")
     args = parser.parse_args()
     try:
-        device = report.find_device(args.device)
-        return report.print_report(device, report.operation_jobs(device), args.only)
+        return check(args.device, args.only)
     except ValueError as error:
         parser.error(str(error))
     except KeyboardInterrupt:

@@ -25,6 +25,10 @@ NAMES = (*FUSED, "reference")
 _banned: dict[tuple[str, torch.device, str | None], str] = {}
 
 
+class CannotBuild(RuntimeError):
+    """The installed Triton cannot compile an operation's kernel."""
+
+
 def why_not(backend: str, device: torch.device) -> str | None:
     """The reason that `backend` cannot serve `device`, with its remedy; None if it can."""
     if backend == "reference":

@@ -30,17 +30,18 @@ def _fall_back(
     """The back end to try after `chosen` raised `error`. Raises if the call must fail."""
     if chosen == "reference":
         raise error
-    unbuilt = triton.build_failure(error) if chosen == "triton" else None
+    unbuilt = triton.build_failure(operation, error) if chosen == "triton" else None
     if unbuilt is None and not isinstance(error, NotImplementedError):
         raise error
+    if unbuilt is not None:
+        if asked != "auto":
+            raise backends.CannotBuild(unbuilt) from error
+        backends.ban(chosen, device, unbuilt, operation)  # or each call would compile again
+        return backends.choose(operation, "auto", device)  # which warns
     if asked != "auto":
-        kind = RuntimeError if unbuilt else NotImplementedError
-        raise kind(f"the {chosen} back end cannot run {operation}: {unbuilt or error}") from error
-    if unbuilt is None:
-        return backends.next_after(operation, chosen, device)
-    # Trying again at each call would compile again.
-    backends.ban(chosen, device, f"for {operation}, {unbuilt}", operation)
-    return backends.choose(operation, "auto", device)
+        message = f"the {chosen} back end cannot run {operation}: {error}"
+        raise NotImplementedError(message) from error
+    return backends.next_after(operation, chosen, device)
 
 
 def define(

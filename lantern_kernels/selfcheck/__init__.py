@@ -1,5 +1,11 @@
-"""Checks and times every back end on the machine at hand. Private: see docs/install.md."""
+"""Checks and times every back end on the machine at hand. The names in `__all__` are public."""
 
-from . import decoder_cases, layer_cases, public_cases, recall_cases
+from .catalog import CASES as CASES
+from .compare import Mismatch
+from .first_use import guard
+from .jobs import Job, Outcome
+from .machine import find_device
+from .report import check
+from .timing import time_call
 
-CASES = [*public_cases.CASES, *layer_cases.CASES, *decoder_cases.CASES, *recall_cases.CASES]
+__all__ = ["Job", "Mismatch", "Outcome", "check", "find_device", "guard", "time_call"]

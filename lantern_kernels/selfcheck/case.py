@@ -47,9 +47,13 @@ TINY = Sizes(2, 5, 2, 12, 6, 9, 2, 8, 48, torch.float32)
 SMALL = Sizes(2, 59, 10, 2500, 100, 300, 2, 64, 208, torch.bfloat16)
 REAL = Sizes(2, 59, 10, 16384, 1000, 16384, 20, 64, 1200, torch.bfloat16)  # LlamaGen-XL's
 
-SHORT_TREE, LONG_TREE = (
-    Tree([(n - 1) // 3 for n in range(size)], backend="reference") for size in (5, 59)
-)
+
+def _ternary_tree(nodes: int) -> Tree:
+    return Tree((torch.arange(nodes, device="cpu") - 1) // 3, backend="reference")
+
+
+SHORT_TREE = _ternary_tree(5)
+LONG_TREE = _ternary_tree(59)
 
 
 def static_tree(nodes: int) -> Tree:
@@ -76,7 +80,12 @@ class Case(NamedTuple):
         return self.call.__name__
 
     def inputs(self, sizes: Sizes, seed: int) -> list[Tensor]:
-        """On the CPU. The caller's random state is left as it was."""
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(seed)
-            return [x.clone() for x in self.make(sizes)]
+        """On the CPU, whatever torch's defaults are. Those and its random state are restored."""
+        default_dtype = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+                torch.default_generator.manual_seed(seed)
+                return [x.clone() for x in self.make(sizes)]
+        finally:
+            torch.set_default_dtype(default_dtype)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from ..graphs import capture
 from .case import Case, Sizes
@@ -25,8 +25,9 @@ def _wrong(found: Tensor, expected: Tensor) -> Tensor:
 
 
 def compare(found: object, expected: Sequence[Tensor], when: str = "") -> None:
-    for index, (ours, right) in enumerate(zip(tree_leaves(found), expected, strict=True)):
-        ours, where = ours.cpu(), f"{when}output {index}"
+    for index, (ours, right) in enumerate(zip(tree_flatten(found)[0], expected, strict=True)):
+        ours = ours.cpu()
+        where = f"{when}output {index}"
         if (ours.shape, ours.dtype) != (right.shape, right.dtype):
             raise Mismatch(f"{where} is {ours.dtype} {list(ours.shape)}")
         wrong = _wrong(ours, right).nonzero()
@@ -43,7 +44,8 @@ def example(case: Case, sizes: Sizes, seed: int) -> tuple[list[Tensor], list[Ten
     """Inputs, which must not be changed, and their right outputs."""
     inputs = case.inputs(sizes, seed)
     with torch.no_grad():
-        return inputs, tree_leaves(case.call("reference", *(x.clone() for x in inputs)))
+        outputs, _ = tree_flatten(case.call("reference", *(x.clone() for x in inputs)))
+    return inputs, outputs
 
 
 @torch.no_grad()

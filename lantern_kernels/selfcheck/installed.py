@@ -6,16 +6,14 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 
-def hidden_by_checkout() -> bool:
-    """Whether this copy is imported only for being in the current folder, and was never built."""
-    package, here = Path(__file__).resolve().parents[1], Path.cwd().resolve()
-    if sys.flags.safe_path or package.parent != here or any(package.rglob("*.so")):
-        return False
-    other = PathFinder.find_spec(package.name, [x for x in sys.path if Path(x).resolve() != here])
-    return other is not None and other.origin is not None
-
-
 def rerun_outside_checkout() -> None:
-    """Replaces this process with the same command under -P, which leaves the current folder out."""
-    if hidden_by_checkout():
-        os.execv(sys.executable, [sys.executable, "-P", *sys.orig_argv[1:]])
+    """If this copy was never built, and is imported only for being in the current folder,
+    replaces this process with the same command in the installed package's folder."""
+    package = Path(__file__).resolve().parents[1]
+    here = Path.cwd().resolve()
+    if package.parent != here or any(package.rglob("*.so")):
+        return
+    other = PathFinder.find_spec(package.name, [x for x in sys.path if Path(x).resolve() != here])
+    if other is not None and other.origin is not None:
+        os.chdir(Path(other.origin).parents[1])
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

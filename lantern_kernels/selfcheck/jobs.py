@@ -11,13 +11,18 @@ from .compare import Mismatch, describe
 
 
 class Outcome(NamedTuple):
+    """One row of the report."""
+
     eager: float | None = None  # seconds for a call
     graph: float | None = None
     note: str = ""
     failed: bool = False
+    skipped: bool = False  # the back end does not serve this case, and `auto` passes over it
 
 
 class Job(NamedTuple):
+    """One check. It fails by raising: `Mismatch` for a wrong result."""
+
     subject: str
     method: str  # a back end, a peer or a draft
     run: Callable[[], Outcome]  # must pickle

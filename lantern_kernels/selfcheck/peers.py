@@ -1,5 +1,6 @@
 """What PyTorch itself offers in place of an operation. Each takes a case's inputs."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .case import static_tree
+from .public_cases import guidance
 
 
 class Peer(NamedTuple):
@@ -18,7 +20,8 @@ class Peer(NamedTuple):
 
 def visible(q: Tensor, k: Tensor, prefix: Tensor) -> Tensor:
     """bool [B,N,S]: the slots that each node of the attention case sees."""
-    tree, slots = static_tree(q.shape[2]).mask, k.shape[2]
+    tree = static_tree(q.shape[2]).mask
+    slots = k.shape[2]
     masks = [
         F.pad(F.pad(tree, (n, 0), value=True), (0, slots - n - len(tree))) for n in prefix.tolist()
     ]
@@ -38,6 +41,20 @@ def _cdist(codes: Tensor) -> Callable[[], object]:
 def _multinomial(probs: Tensor, uniforms: Tensor) -> Callable[[], object]:
     # multinomial's own method, without the checks that keep it out of a graph
     return lambda: (probs / torch.empty_like(probs).exponential_()).topk(uniforms.shape[-1])
+
+
+def _verifier(
+    prepare: Callable[..., Callable[[], object]], *inputs: Tensor
+) -> Callable[[], object]:
+    logits, uncond, tokens, uniforms = inputs
+    parents = static_tree(tokens.shape[1]).parents.tolist()
+    settings = guidance(uncond)
+    return prepare(logits=logits, tokens=tokens, parents=parents, uniforms=uniforms, **settings)
+
+
+def verify_peer(name: str, prepare: Callable[..., Callable[[], object]]) -> Peer:
+    """For one of `check`'s `verifiers`."""
+    return Peer("verify_exact", name, functools.partial(_verifier, prepare))
 
 
 PEERS = [

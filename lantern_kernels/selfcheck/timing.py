@@ -18,13 +18,14 @@ def _median(call: Callable[[], object], device: torch.device) -> float:
         began = time.perf_counter()
         call()
         if device.type != "cpu":
-            torch.get_device_module(device).synchronize(device)
+            getattr(torch, device.type).synchronize(device)
         times.append(time.perf_counter() - began)
     return statistics.median(times[1:])
 
 
 @torch.no_grad()
 def time_call(call: Callable[[], object], device: torch.device, graph: bool = True) -> Outcome:
+    """The median seconds of `call`: eagerly, and with `graph` also in a CUDA graph."""
     eager = _median(call, device)
     if device.type != "cuda" or not graph:
         return Outcome(eager)
@@ -34,5 +35,6 @@ def time_call(call: Callable[[], object], device: torch.device, graph: bool = Tr
             call()
 
     replay = capture(several, device)
-    replay(), replay()
+    replay()  # eager
+    replay()  # records
     return Outcome(eager, _median(replay, device) / _GRAPH_CALLS)

@@ -34,15 +34,29 @@ OPERATIONS = {
     "likeliest",
     "place_nodes",
 }
+_BUILDS_EVERY_KERNEL = (3, 6)  # and later releases
+
+
+def _version() -> str:
+    return importlib.import_module("triton").__version__
+
+
+def _release() -> tuple[int, ...]:
+    return tuple(int(part) for part in _version().split(".")[:2])
+
+
+def builds_every_kernel() -> bool:
+    """Whether a kernel that does not build is a bug. Older releases lack parts of the language."""
+    return _release() >= _BUILDS_EVERY_KERNEL
 
 
 def why_not(device: torch.device) -> str | None:
     try:
-        triton = importlib.import_module("triton")
+        release = _release()
     except ImportError as error:
         return f"Triton cannot be imported ({error}); run `pip install triton`"
-    if int(triton.__version__.partition(".")[0]) < 3:
-        return f"Triton {triton.__version__} is older than 3.0, which comes with torch 2.4"
+    if release < (3, 0):
+        return f"Triton {_version()} is older than 3.0, which comes with torch 2.4"
     if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
         return None
     if device.type != "cuda":
@@ -55,7 +69,7 @@ def why_not(device: torch.device) -> str | None:
     return None
 
 
-def build_failure(error: Exception) -> str | None:
+def build_failure(operation: str, error: Exception) -> str | None:
     """Describes an error that Triton raised, or that importing a kernel did. None for any other.
 
     Triton's compiler, ptxas and the C compiler fail with many classes, so the traceback decides.
@@ -69,5 +83,7 @@ def build_failure(error: Exception) -> str | None:
     while error.__cause__ is not None and isinstance(error.__cause__, Exception):
         error = error.__cause__  # one CompilationError wraps another for each nested call
     cause = (str(error).strip().splitlines() or [""])[-1]
-    version = importlib.import_module("triton").__version__
-    return f"Triton {version} cannot build the kernel ({type(error).__name__}: {cause})"
+    reason = f"Triton {_version()} cannot build {operation} ({type(error).__name__}: {cause})"
+    if builds_every_kernel():
+        return reason
+    return f"{reason}; Triton {'.'.join(map(str, _BUILDS_EVERY_KERNEL))} and later can"

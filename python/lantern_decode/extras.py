@@ -1,33 +1,53 @@
-"""Optional dependencies."""
+"""Optional libraries, and features that need a newer release of one than the package asks for."""
 
 import importlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .errors import BadValue, MissingLibrary
 from .io.hub import one_line
 
 
-def need(module: str, extra: str) -> Any:
+def _release(version: str) -> list[int]:
+    """[2, 4, 0] for "2.4.0a0+git1"."""
+    return [int(number) for number in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
+
+
+def need(module: str, extra: str, since: str | None = None, what: str = "this") -> Any:
+    """Imports `module`, or says that `what` needs it: from `extra`, in release `since` or later."""
     try:
-        return importlib.import_module(module)
+        imported = importlib.import_module(module)
     except ImportError as error:
         remedy = f"pip install 'lantern-kernels[{extra}]'"
-        raise ImportError(f"this needs {module} ({error}); run {remedy}") from error
+        raise MissingLibrary(f"{what} needs {module} ({error}); run {remedy}") from error
+    if since is not None:
+        package = module.partition(".")[0]
+        version = importlib.import_module(package).__version__
+        if _release(version) < _release(since):
+            raise MissingLibrary(
+                f"{what} needs {package} {since} or newer, and this is {version}; "
+                f"run pip install '{package}>={since}'"
+            )
+    return imported
 
 
 @contextmanager
-def pretrained(what: str) -> Iterator[Any]:
+def pretrained(what: str, since: str | None = None) -> Iterator[Any]:
     """Yields transformers, silenced, and turns a failure to load `what` into one line."""
-    transformers = need("transformers", "transformers")
+    transformers = need("transformers", "transformers", since, what)
     logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield transformers
+    except MissingLibrary:
+        raise
     except Exception as error:  # its loaders raise many kinds
-        raise ValueError(f"cannot load {what}: {one_line(error)}") from error
+        raise BadValue(f"cannot load {what}: {one_line(error)}") from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:

@@ -98,9 +98,9 @@ def test_a_back_end_declines_one_call(compiled):
 def test_a_kernel_that_triton_cannot_build_is_left_for_good():
     backends.FUSED["cuda"].LAST_RESORT = {"mark", "other"}
     FAULTS["triton"] = fail_in_triton
-    with pytest.raises(RuntimeError, match="cannot run mark: Triton .* cannot build"):
+    with pytest.raises(RuntimeError, match="Triton .* cannot build mark"):
         served_by("triton")
-    with pytest.warns(UserWarning, match="for mark, Triton .* cannot build the kernel"):
+    with pytest.warns(UserWarning, match="triton back end: Triton .* cannot build mark"):
         assert served_by() == "cuda"
     FAULTS.clear()
     assert served_by() == "cuda"

@@ -20,10 +20,20 @@ def _on_copies(function):
 # By a function of a back end and tensors, which changes none of them.
 CASES = {_on_copies(case.call) if case.in_place else case.call: case for case in selfcheck.CASES}
 INPUTS = list(CASES)
+
+
+def _declines(backend, case):
+    """CUDA's attention takes 16-bit floats only, and just one case has them at every size."""
+    return (
+        backend == "cuda" and case.operation == "tree_attention" and case.name != "half_attention"
+    )
+
+
 PAIRS = [
     (call, name)
     for call, case in CASES.items()
     for name in ("reference", *backends.serving(case.operation))
+    if not _declines(name, case)
 ]
 _NAMED = {call.__name__: call for call in CASES}
 verify_static, tree_attention, compact_cache = (

@@ -28,12 +28,19 @@ def _tree_sampler() -> Callable[..., None]:
 
 
 def sglang_verify(
-    logits: Tensor, uncond_logits: Tensor, tokens: Tensor, parents: list[int], uniforms: Tensor,
-    cfg_scale: float, top_k: int,
-) -> Call:  # fmt: skip
+    logits: Tensor,
+    uncond_logits: Tensor,
+    tokens: Tensor,
+    parents: list[int],
+    uniforms: Tensor,
+    cfg_scale: float,
+    top_k: int,
+) -> Call:
     """SGLang's tree sampler behind FlashInfer's softmax and top-k. Siblings must be adjacent."""
-    sampler, filters = _tree_sampler(), importlib.import_module("flashinfer").sampling
-    (batch, nodes), device = tokens.shape, tokens.device
+    sampler = _tree_sampler()
+    filters = importlib.import_module("flashinfer").sampling
+    batch, nodes = tokens.shape
+    device = tokens.device
     first = [parents.index(n) if n in parents else -1 for n in range(nodes)]
     after = [n + 1 if parents[n + 1 : n + 2] == [parents[n]] else -1 for n in range(nodes)]
     links = [torch.tensor([x] * batch, device=device) for x in (first, after)]

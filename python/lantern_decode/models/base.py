@@ -242,7 +242,7 @@ class ImageModel(nn.Module, ABC):
                 return self.tokenize(opened)
         if not isinstance(image, Image.Image):
             raise BadType(f"image must be a PIL image or a path, not {type(image).__name__}")
-        pixels = images.to_pixels(images.square(image, self.side()))
+        pixels = images.to_pixels(images.fit(image, *self.image_size()))
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             return self.encode(pixels[None])[0].tolist()
 

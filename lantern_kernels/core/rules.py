@@ -66,7 +66,7 @@ class _Relaxed(Rule):
                 raise TypeError(f"neighbors must hold integers, not {neighbors.dtype}")
             wide = not np.can_cast(neighbors.dtype, np.int32)
             neighbors = torch.from_numpy(neighbors.astype(np.int64 if wide else np.int32))
-        elif neighbors.dtype == torch.uint16:
+        elif neighbors.dtype == getattr(torch, "uint16", None):  # from torch 2.3 on
             neighbors = neighbors.int()
         checks.tensor("neighbors", neighbors, checks.INDICES)
         if isinstance(value, Tensor):

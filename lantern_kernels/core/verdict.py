@@ -4,7 +4,8 @@ import enum
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
+
+from .versions import register_pytree_node
 
 
 class Status(enum.IntEnum):
@@ -102,7 +103,7 @@ def _flatten(verdict: Verdict) -> tuple[list[Tensor], tuple[int, int]]:
     return tensors, (verdict._batch, verdict._nodes)
 
 
-_pytree.register_pytree_node(Verdict, _flatten, lambda tensors, sizes: Verdict(*sizes, *tensors))
+register_pytree_node(Verdict, _flatten, lambda tensors, sizes: Verdict(*sizes, *tensors))
 
 
 class NoisyVerdict(Verdict):
@@ -126,7 +127,7 @@ class NoisyVerdict(Verdict):
         return self._packed.new_empty((self._batch, self._nodes, 0), dtype=dtype)
 
 
-_pytree.register_pytree_node(
+register_pytree_node(
     NoisyVerdict,
     lambda verdict: ([verdict._packed, *verdict._kept], (verdict._batch, verdict._nodes)),
     lambda tensors, sizes: NoisyVerdict(*sizes, *tensors),

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from ..core import checks
+from ..core.versions import is_compiling
 from ..dispatch import library
 from ..reference import cache as reference
 from .slots import count_slots, heads_first, slot
@@ -20,7 +20,7 @@ def _tensors(cache: Tensor | Sequence) -> list[Tensor]:
         assert isinstance(cache, Tensor)
         return [cache]
     tensors = [tensor for part in cache for tensor in _tensors(part)]
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return [x for i, x in enumerate(tensors) if not any(x is y for y in tensors[:i])]
     return list({(x.data_ptr(), x.shape, x.stride()): x for x in tensors}.values())
 

@@ -1,7 +1,5 @@
 """How much of its neighbors' probability a draft may pool. docs/verify.md defines each rule."""
 
-import copy
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -32,10 +30,6 @@ class Rule:
     def _pooling(self, batch: int, device: torch.device) -> Pooling:
         """This rule, checked against a call's batch and on its device."""
         return _NO_POOLING
-
-    def _shared_by(self, batch: int) -> "Rule":
-        """This rule for `batch` requests, where its budget is a number or a [1] tensor."""
-        return self
 
 
 class Exact(Rule):
@@ -89,13 +83,6 @@ class _Relaxed(Rule):
         if isinstance(self.budget, Tensor):
             checks.tensor(self._name, self.budget, (self.budget.dtype,), (batch,), device)
         return Pooling(self._kind, table, self.budget, self.offset)
-
-    def _shared_by(self, batch: int) -> Rule:
-        if not isinstance(self.budget, Tensor):
-            return self
-        shared = copy.copy(self)
-        shared.budget = self.budget.expand(batch)  # a view, so it follows changes in place
-        return shared
 
     def __repr__(self) -> str:
         shape, value = list(self.neighbors.shape), f"{self._name}={self.budget}"

@@ -34,8 +34,6 @@ def packed_size(batch: int, nodes: int) -> int:
 class Verdict:
     """Tensors on the inputs' device, int64 but for `spent`. Only `verify` makes one."""
 
-    _spent: Tensor | None = None  # for a pickle from before there was one
-
     def __init__(self, batch: int, nodes: int, packed: Tensor, spent: Tensor | None = None) -> None:
         # Five allocations would cost more host time than the launch, so the fields share one, in
         # the order below, and a view is made only when it is asked for.

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..ops.distribution import distribution
 from ..ops.noisy import MAX_KEPT, noisy_top_k
+from ..reference import masks
 from ..reference.distribution import guide
 from .sampling import Arguments
 
@@ -15,15 +16,14 @@ CAUSES = """Likely causes:
 - the unconditional rows' cache was not treated as the conditional rows' was;
 - the audited pass has another prompt, or other logits processing, than the steps had."""
 
-_MASKED = 1000.0  # below the row's maximum
-_BODY_ERROR = 2**-7  # that 16-bit layers leave in a logit, as a share of the logits' spread
+_BODY_ERROR = 2**-8  # that 16-bit layers leave in a logit, as a share of the logits' spread
 
 
 def _rounding(logits: Tensor) -> Tensor:
     """[B,n,1]: how far two passes of a 16-bit model may disagree on one of these logits."""
     logits = logits.float()
     top = logits.amax(2, keepdim=True)
-    unmasked = torch.where(logits > top - _MASKED, logits, top)
+    unmasked = torch.where(masks.far_below(logits), top, logits)
     spread = top - unmasked.amin(2, keepdim=True)
     largest = unmasked.abs().amax(2, keepdim=True)
     # Models often widen their logits, so the values tell how they were rounded, and not the dtype.
@@ -57,7 +57,7 @@ def mismatches(target: Arguments, tokens: Tensor, seeds: Tensor, first: int) -> 
     """
     z, error = _guided(target)
     z = z.scatter_add(2, tokens[..., None], error)
-    favored = target | {"logits": z, "uncond_logits": None, "cfg_scale": 1.0}
+    favored: Arguments = target | {"logits": z, "uncond_logits": None, "cfg_scale": 1.0}
     positions = torch.arange(first, first + tokens.shape[1], device=z.device).expand_as(tokens)
     ranking, _ = noisy_top_k(seeds=seeds, positions=positions, k=MAX_KEPT, **favored)
 

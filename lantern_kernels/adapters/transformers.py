@@ -1,4 +1,4 @@
-"""The verification step of transformers' assisted generation."""
+"""For transformers: a whole decoding loop for `generate`, and assisted generation's verifier."""
 
 import contextlib
 
@@ -14,8 +14,9 @@ from ..cpu.verify import verify as cpu_verify
 from ..dispatch import backends
 from ..ops import settings
 from ..ops.verify import verify
+from ._generate import speculative_generate
 
-__all__ = ["speculative_sampling"]
+__all__ = ["speculative_generate", "speculative_sampling"]
 
 _EXACT = Exact()
 

@@ -56,7 +56,7 @@ const char* launch_rows(void (*held)(Params), void (*streamed)(Params), const Pa
     }
     const int row_bytes = 16 * groups_of(params.logits.width);
     if (bytes + row_bytes > limit)
-      return launch(streamed, params, blocks, bytes + kWindowBytes, place);
+      return launch(streamed, params, blocks, bytes + window_bytes(params.logits.width), place);
     return launch(held, params, blocks, bytes + row_bytes, place);
   });
 }

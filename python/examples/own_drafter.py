@@ -17,8 +17,9 @@ class SecondLook(ld.Drafter):
     nodes = 2  # the root and one draft
     draws = 1  # uniforms a step
 
-    def __init__(self, model: Any) -> None:
-        self.vocabulary, self.tree = model.vocabulary, lk.Tree.chain(2, device=model.device)
+    def __init__(self, model: ld.ImageModel) -> None:
+        self.vocabulary = model.vocabulary
+        self.tree = lk.Tree.chain(2, device=model.device)
 
     def allocate(self, batch: Any) -> dict[str, Tensor]:
         return {"q": torch.ones(batch.size, 1, self.vocabulary, device=batch.tokens.device)}

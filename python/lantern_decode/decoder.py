@@ -30,6 +30,7 @@ from .errors import BadType, BadValue
 from .method import Method
 from .models.base import ImageModel, Prompt
 from .models.eagle import Eagle
+from .serving import Server
 
 Seed = int | Sequence[int] | None
 Progress = Callable[[int], object]
@@ -294,6 +295,14 @@ class Decoder:
                 raise BadValue(result.error)
             results.append(result)
         return sorted(results, key=lambda result: result.index)
+
+    def serve(self, *, batch_size: int | None = None, seed: int | None = 0) -> Server:
+        """A context manager whose `submit(request)` returns a future of the `Result`.
+
+        Any thread may submit. A request starts without waiting for others, and can be cancelled
+        until it finishes. `batch_size` and `seed` are as for `stream`, in the order of arrival.
+        """
+        return Server(self, self._batch_size(batch_size), self._job_maker(seed))
 
     def _checked(self, prompts: Iterable[Prompt | Request], seed: Seed) -> list[Job]:
         jobs = list(self._jobs(prompts, seed))

@@ -14,12 +14,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import lantern_decode as ld
 import lantern_kernels as lk
 from lantern_decode import demo
-from lantern_decode.drafters import NAMES
+from lantern_decode.method import DRAFTS
 from support.models import drafter_for, llamagen, logits_without_a_cache, small, step_without_a_host
 
 RELEASED = json.loads((Path(__file__).parents[1] / "data/released_tokens.json").read_text())
 
-every_draft = pytest.mark.parametrize("draft", NAMES)
+every_draft = pytest.mark.parametrize("draft", DRAFTS)
 
 
 def tokens_of(results):
@@ -42,14 +42,14 @@ def test_greedy_tokens_are_the_argmax_of_an_uncached_pass(draft, cfg_scale, capt
 
 
 def p_value(draft, rule=None):
-    """Of whole sampled images, against their enumerated law: 2 tokens in 3 x 3 has 512."""
+    """Of whole sampled images, against their enumerated distribution: 2 tokens in 3 x 3 has 512."""
     model = llamagen(vocabulary=2, grid=3)
     model.output.weight.mul_(0.7)
     for layer in model.layers:  # so that a token depends on more than the last one
         layer.qkv.weight.mul_(4)
     images = torch.tensor(list(itertools.product(range(2), repeat=9)))
     logits = logits_without_a_cache(model, [1] * 512, images[:, :-1], 2) / 0.9
-    law = logits.softmax(2).gather(2, images[..., None]).prod(1)[:, 0]
+    distribution = logits.softmax(2).gather(2, images[..., None]).prod(1)[:, 0]
     options = {"draft": draft, "rule": rule, "cfg_scale": 2, "temperature": 0.9} | small(draft)
     if draft == "corrected":
         options["nodes"] = 8  # so that it sweeps twice
@@ -60,13 +60,15 @@ def p_value(draft, rule=None):
     counts = (torch.tensor(tokens_of(results)) @ 2 ** torch.arange(8, -1, -1)).bincount(
         minlength=512
     )
-    rare = law * count < 5
-    found, expected = (torch.cat([x[~rare], x[rare].sum()[None]]) for x in (counts, law * count))
+    rare = distribution * count < 5
+    found, expected = (
+        torch.cat([x[~rare], x[rare].sum()[None]]) for x in (counts, distribution * count)
+    )
     return stats.chisquare(found, expected).pvalue
 
 
 @every_draft
-def test_sampled_images_follow_the_models_law(draft):
+def test_sampled_images_follow_the_models_distribution(draft):
     assert p_value(draft) > 1e-3
 
 
@@ -146,7 +148,7 @@ def test_a_step_never_touches_the_host(draft):
     assert step_without_a_host(llamagen(), draft) == {"meta"}
 
 
-@pytest.mark.parametrize("draft", NAMES[1:])
+@pytest.mark.parametrize("draft", list(DRAFTS)[1:])
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 def test_a_gpus_kernels_draw_the_references_image(draft, backend, device, monkeypatch):
     model = llamagen(grid=2).to(device)

@@ -3,8 +3,10 @@
 import gc
 import itertools
 import logging
+import math
 import sys
 import tracemalloc
+import types
 import weakref
 
 import numpy as np
@@ -13,12 +15,13 @@ import torch
 
 import lantern_decode as ld
 from lantern_decode import demo
-from lantern_decode.drafters import NAMES
+from lantern_decode.engine import memory
 from lantern_decode.engine.runner import Runner
+from lantern_decode.method import DRAFTS
 from support import families
 from support.models import drafter_for, llamagen, logits_without_a_cache, small
 
-every_draft = pytest.mark.parametrize("draft", NAMES)
+every_draft = pytest.mark.parametrize("draft", DRAFTS)
 
 
 def decoder_for(model, draft, **options):
@@ -27,7 +30,7 @@ def decoder_for(model, draft, **options):
 
 @pytest.fixture
 def graph_sizes(monkeypatch):
-    """A GPU's sizes, which run idle places too."""
+    """A GPU's sizes, which run idle images too."""
     monkeypatch.setattr(
         Runner, "graph_size", lambda r, n: min(1 << (n - 1).bit_length(), r.batch.size)
     )
@@ -58,6 +61,14 @@ def test_seeds():
     assert together[1].tokens != together[2].tokens
     first, second = (decoder.generate([0], seed=None)[0] for _ in range(2))
     assert first.seed != second.seed and decoder.generate([0], seed=first.seed) == [first]
+
+
+def test_an_unsigned_seed_is_the_signed_one_with_its_bits():
+    decoder = ld.Decoder(llamagen())
+    unsigned = decoder.generate([ld.Request(1, seed=2**64 - 5), 1, 1], seed=2**63 - 2)
+    signed = decoder.generate([1] * 3, seed=[-5, 2**63 - 1, -(2**63)])
+    assert [result.tokens for result in unsigned] == [result.tokens for result in signed]
+    assert [result.seed for result in unsigned] == [2**64 - 5, 2**63 - 1, 2**63]
 
 
 @every_draft
@@ -120,6 +131,35 @@ def test_a_fault_is_reported_and_the_others_finish():
         results[1].image  # noqa: B018
 
 
+@pytest.mark.parametrize("method", ["check", "condition"])
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_prompt_that_the_model_cannot_read_fails_alone(method, batch_size, monkeypatch):
+    model = llamagen()
+    expected = ld.Decoder(model).generate([0, 0, 2, 0])
+    usual = getattr(model, method)
+
+    def picky(prompts, *rest):
+        if 1 in np.atleast_1d(prompts):
+            raise TypeError("no ones")
+        return usual(prompts, *rest)
+
+    monkeypatch.setattr(model, method, picky)
+    ticks = []
+    stream = ld.Decoder(model).stream([0, 1, 2, 0], batch_size=batch_size, progress=ticks.append)
+    results = sorted(stream, key=lambda result: result.index)
+    assert "TypeError: no ones" in results.pop(1).error and sum(ticks) == 4 * 16
+    assert results == [expected[0], *expected[2:]]
+
+
+def test_a_result_says_that_its_caption_was_cut(monkeypatch):
+    model = llamagen(caption=(6, 5))
+    monkeypatch.setattr(model, "truncates", lambda prompt: len(prompt) > 3)
+    short = torch.randn(2, 5)
+    long = torch.randn(6, 5)
+    results = ld.Decoder(model).generate([short, long, ld.Request(short, negative_prompt=long)])
+    assert [result.truncated for result in results] == [False, True, True]
+
+
 def test_the_images_asked_for_come_before_the_inputs_own_error():
     def requests():
         yield from [torch.randn(2, 5), "a fox", torch.randn(3, 5)]
@@ -132,7 +172,7 @@ def test_the_images_asked_for_come_before_the_inputs_own_error():
     assert sorted(found) == [(0, True), (1, False), (2, True)]
 
 
-def test_places_are_refilled_at_once():
+def test_a_finished_request_is_replaced_at_once():
     model, passes = llamagen(grid=8), []
     model.register_forward_hook(lambda *_: passes.append(1))
     results = ld.Decoder(model, draft="jacobi", window=8).generate([0, 1] * 64)
@@ -148,11 +188,14 @@ def test_the_tail_and_a_smaller_batch_rebuild_nothing(graph_sizes):
     assert decoder._runner is runner and {size for size, _ in runner.graphs} == {1, 2, 4, 8}
 
 
-def test_a_request_that_needs_more_memory_waits_for_it():
+@every_draft
+def test_running_images_move_into_a_larger_batch(draft):
     model = llamagen()
-    requests = [ld.Request(0, cfg_scale=1)] * 4 + [ld.Request(1)] + [ld.Request(2, cfg_scale=1)] * 3
-    expected = decoder_for(model, "jacobi").generate(requests)
-    assert decoder_for(model, "jacobi").generate(requests, batch_size=2) == expected
+    early = ld.Request(0, cfg_scale=1, prefix=[1] * 12)  # so that the second is still running
+    requests = [early, ld.Request(0, cfg_scale=1), ld.Request(1), ld.Request(2, cfg_scale=1)]
+    expected = decoder_for(model, draft).generate(requests)
+    found = decoder_for(model, draft).generate(requests, batch_size=2)
+    assert [(r, r.nodes) for r in found] == [(r, r.nodes) for r in expected]
 
 
 def test_a_longer_prompt_gets_a_longer_cache(tmp_path):
@@ -176,6 +219,31 @@ def test_memory_does_not_grow_with_the_requests():
     assert sizes[1] - sizes[0] < 30_000  # a kept result alone would add 300,000
 
 
+@pytest.mark.parametrize(("gib", "images"), [(16, 1), (24, 4), (40, 8), (80, 8)])
+def test_the_default_batch_fits_the_devices_total_memory(gib, images, monkeypatch):
+    """Anole in bf16: 13 GiB of weights, and a little over 1 GiB of cache an image."""
+    anole = types.SimpleNamespace(
+        shape=ld.Shape(32, 32, 32, 128, 4096, 11008),
+        length=1024,
+        labels=0,
+        vocabulary=8192,
+        dtype=torch.bfloat16,
+        device=torch.device("cuda"),
+        parameters=lambda: [torch.empty(13 * 2**30, dtype=torch.uint8, device="meta")],
+        buffers=list,
+    )
+    monkeypatch.setattr(memory, "total_memory", lambda device: gib * 2**30)
+    assert memory.default_batch_size(anole) == images
+    assert memory.default_batch_size(anole, most=64) == {40: 8, 80: 32}.get(gib, images)
+
+
+def test_a_decoder_takes_the_default_batch(monkeypatch):
+    monkeypatch.setattr(memory, "total_memory", lambda device: 2**30)
+    decoder = ld.Decoder(llamagen())
+    decoder.generate([0, 1, 2])
+    assert decoder._runner.batch.size == 1
+
+
 def test_a_decoders_cache_goes_with_it():
     decoder = ld.Decoder(llamagen())
     decoder.generate([0])
@@ -184,25 +252,42 @@ def test_a_decoders_cache_goes_with_it():
     assert cache() is None
 
 
-@pytest.mark.parametrize(
-    ("cost", "nodes"),
-    [
-        (lambda n: 1, 64),
-        (lambda n: n, 1),
-        (lambda n: max(1, n / 8), 8),
-        (lambda n: 1 + 0.6 * (n > 1), 64),
-    ],
-)
-def test_auto_takes_the_fastest_size_in_a_few_steps(cost, nodes, clock, caplog):
-    ran, decoder = clock(cost), ld.Decoder(llamagen(vocabulary=4, grid=12))
+def test_auto_runs_the_size_that_calibration_finds(clock, caplog):
+    ran = clock(lambda n: max(1, n / 8))
+    decoder = ld.Decoder(llamagen(vocabulary=4, grid=12))
     with caplog.at_level(logging.INFO, "lantern_decode"):
         choice = decoder.calibrate([0])
-    assert choice.nodes == nodes and f"nodes: {nodes}," in caplog.text
-    assert choice.gain == pytest.approx(choice.tokens_a_step / cost(nodes))
-    assert len(ran) <= (12 if nodes == 1 else 28)
+    assert choice.nodes == 8 and "nodes: 8," in caplog.text
     ran.clear()
     decoder.generate([0])
-    assert ran[0] == nodes
+    assert set(ran) == {8}
+
+
+def test_auto_gives_up_drafts_that_finished_images_show_to_lose(clock):
+    """With logits so far apart, the context decides each token and the shared noise none."""
+    ran = clock(lambda n: 1 + 0.1 * math.log2(n) ** 1.3)
+    model = llamagen(vocabulary=200, grid=8)
+    model.output.weight.mul_(100)
+    decoder = ld.Decoder(model)
+    assert decoder.calibrate([0]).nodes > 1
+    decoder.generate([0, 1, 2] * 2, batch_size=1)
+    assert ran[-1] == 1
+
+
+@pytest.mark.parametrize("options", [{"rule": "bounded"}, {"draft": "corrected"}, {}])
+def test_where_the_size_can_show_no_clock_changes_an_image(options, clock, monkeypatch):
+    monkeypatch.setattr(ld.method, "batch_shows", lambda model: True)
+    model = llamagen(grid=6)
+    found = []
+    choices = set()
+    for cost in (lambda n: 1, lambda n: n**2):
+        ran = clock(cost)
+        decoder = ld.Decoder(model, drafter_for(model), **options)
+        choices.add(decoder.calibrate([0, 1]).nodes)
+        ran.clear()
+        found.append([(r, r.nodes) for r in decoder.generate([0, 1, 2], batch_size=2)])
+        assert set(ran) == {16 if options else 2}
+    assert found[0] == found[1] and len(choices) == 2
 
 
 def test_a_cpu_keeps_memory_only_for_sizes_that_it_may_use(clock):

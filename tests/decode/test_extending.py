@@ -39,11 +39,29 @@ def test_the_exact_rule_written_by_hand_gives_the_kernels_images(draft):
     assert [(r, r.nodes) for r in ours] == [(r, r.nodes) for r in theirs]
 
 
-def test_no_rule_gets_past_a_mask(monkeypatch):
+def test_a_rule_that_names_depth_gets_its_drafts_depth():
+    def two_levels(p, q, token, *, depth):
+        return torch.full(token.shape, float(depth <= 2)), p
+
+    (result,) = ld.Decoder(llamagen(), draft="jacobi", window=6, rule=two_levels).generate([0])
+    assert result.accepted == [1] + [3] * 5
+
+
+@pytest.mark.parametrize(("rule", "graphs"), [(exact, 0), (None, 1)])
+def test_a_step_under_ones_own_rule_is_never_captured(rule, graphs, monkeypatch):
+    """The rule's walk reads the host, so a graph would replay its first step's decisions."""
+    captured = []
+    monkeypatch.setattr(lk, "capture", lambda step, *_, **__: captured.append(step) or step)
+    ld.Decoder(llamagen(), draft="jacobi", rule=rule).generate([0])
+    assert len(captured) == graphs
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9, -1e4])
+def test_no_rule_gets_past_a_mask(mask, monkeypatch):
     model = llamagen()
     head = model.head
     monkeypatch.setattr(
-        model, "head", lambda *args: head(*args).index_fill(2, torch.tensor([3]), -torch.inf)
+        model, "head", lambda *args: head(*args).index_fill(2, torch.tensor([3]), mask)
     )
 
     class Threes(ld.Drafter):
@@ -82,7 +100,7 @@ class Counting(ld.Drafter):
         batch.memory["steps"] += 1
 
 
-def test_a_drafters_memory_follows_its_image_and_cannot_change_the_law():
+def test_a_drafters_memory_follows_its_image_and_cannot_change_the_distribution():
     model, prompts = llamagen(), [0, 1, 2, 0, 1]
     decoder = ld.Decoder(model, draft=Counting())
     assert decoder.generate(prompts, batch_size=3) == decoder.generate(prompts, batch_size=1)

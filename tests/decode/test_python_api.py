@@ -6,6 +6,7 @@ import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -59,6 +60,29 @@ def test_torchs_modes_change_nothing(mode, decoder):
 def test_a_used_decoder_can_be_copied(duplicate, decoder):
     expected = decoder.generate(PROMPTS)
     assert duplicate(decoder).generate(PROMPTS) == expected == decoder.generate(PROMPTS)
+
+
+def test_a_decoder_follows_its_model_to_another_dtype():
+    model = llamagen()
+    drafter = drafter_for(model)
+    decoder = ld.Decoder(model, drafter, nodes=4)
+    decoder.generate(PROMPTS)
+    model.to(torch.bfloat16)
+    with pytest.raises(ValueError, match="the drafter's .*float32"):
+        decoder.generate(PROMPTS)
+    drafter.to(torch.bfloat16)
+    assert decoder.generate(PROMPTS) == ld.Decoder(model, drafter, nodes=4).generate(PROMPTS)
+
+
+def test_numbers_may_come_from_numpy_and_torchs_default_dtype_changes_nothing():
+    model = llamagen()
+    expected = ld.Decoder(model, nodes=4, top_k=3, top_p=0.5).generate([0, 0], seed=3)
+    torch.set_default_dtype(torch.float64)
+    try:
+        decoder = ld.Decoder(model, nodes=np.int64(4), top_k=np.int32(3), top_p=np.float32(0.5))
+        assert decoder.generate(np.zeros(2, int), seed=3, batch_size=np.int64(2)) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_result_holds_no_model(decoder):

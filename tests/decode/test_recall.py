@@ -10,7 +10,7 @@ import torch
 
 import lantern_decode as ld
 from lantern_decode import demo
-from lantern_decode.drafters.recall import TrainedRecall
+from lantern_decode.drafters.recall import Recall, TrainedRecall
 from lantern_decode.engine.autotune import candidates
 from lantern_decode.engine.runner import Runner
 from support import families, noise
@@ -89,7 +89,7 @@ def test_the_networks_cache_holds_the_accepted_path():
 
     def watch(batch, scored):
         observe(batch, scored)
-        caches.append(batch.memory["network_cache"][0, ..., :23, :].clone())
+        caches.append(batch.memory["draft_cache"][0, ..., :23, :].clone())
 
     drafter.observe = watch
     decoder = ld.Decoder(model, draft=drafter)
@@ -98,6 +98,18 @@ def test_the_networks_cache_holds_the_accepted_path():
     assert any(path != list(range(len(path))) for path in whole.nodes)  # it left the spine
     decoder.generate([ld.Request(1, prefix=whole.tokens[:23])])
     torch.testing.assert_close(drafted, caches[-1], atol=1e-4, rtol=1e-4)
+
+
+def test_with_no_memory_it_drafts_the_token_above(tmp_path):
+    """A row ends in a forced token here, so that token is not a grid's width back."""
+    options = families.save("emu3", tmp_path)[1]
+    model = ld.load_model(tmp_path, dtype=torch.float32, device="cpu", **options)
+    drafter = Recall(model, 2)
+    drafts = []
+    drafter.learn = lambda batch, scored, entries: drafts.append(int(scored.draft.tokens[0, 1]))
+    first_row = [*range(1, model.row), int(model.forced[model.row - 1])]
+    ld.Decoder(model, draft=drafter).generate([ld.Request("snow", prefix=first_row)])
+    assert drafts[0] == first_row[1]
 
 
 @pytest.mark.parametrize("family", ["janus", "emu3", "anole", "lumina"])

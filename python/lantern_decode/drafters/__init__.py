@@ -38,7 +38,7 @@ def build(model: ImageModel, eagle: Eagle | None, method: Method) -> Drafter:
         return Static(model, eagle, tree)
     assert method.nodes is not None
     if method.drafter is None:
-        return Jacobi(model, method.nodes) if method.draft == "jacobi" else Recall(method.nodes)
+        return (Jacobi if method.draft == "jacobi" else Recall)(model, method.nodes)
     assert eagle is not None
     if method.draft == "dynamic":
         assert method.depth is not None and method.beam is not None

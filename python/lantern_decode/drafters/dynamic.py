@@ -1,4 +1,4 @@
-"""EAGLE-2's tree, which LANTERN uses: the drafts with the likeliest whole paths."""
+"""EAGLE-2's tree, which LANTERN uses: the drafts with the most probable whole paths."""
 
 import torch
 from torch import Tensor
@@ -20,13 +20,15 @@ class Dynamic(EagleTree):
     """
 
     def __init__(self, model: ImageModel, eagle: Eagle, nodes: int, depth: int, beam: int) -> None:
-        depth, beam = min(depth, nodes - 1), min(beam, model.vocabulary, nodes - 1)
+        depth = min(depth, nodes - 1)
+        beam = min(beam, model.vocabulary, nodes - 1)
         expanded = 1 + (depth - 1) * beam
         super().__init__(model, eagle, depth, expanded)
         level = torch.tensor(
             [0] + [1] * beam + [n for n in range(2, depth + 1) for _ in range(beam**2)]
         )
-        self.beam, self.nodes = beam, min(nodes, len(level))
+        self.beam = beam
+        self.nodes = min(nodes, len(level))
         # The small cost of a level puts a certain child behind its parent, never level with it.
         self.cost = (-1e-3 * level.float()).to(model.device)
         # For a candidate, the expanded node above it; for an expanded node, its level's first.
@@ -39,10 +41,14 @@ class Dynamic(EagleTree):
         return lk.Tree(parents, max_depth=self.depth, max_children=self.beam)
 
     def propose(self, batch: Batch, uniforms: Tensor) -> Draft:
-        beam, states, root = self.beam, self.state(batch), batch.root.flatten() - 1
-        zero = self.above[:1].expand(batch.size, 1)
-        tokens, scores, picks = [batch.last], [self.cost[:1].expand(batch.size, 1)], [zero]
-        beam_scores, links = scores[0], -self.is_root[:1].expand(batch.size, 1)
+        beam = self.beam
+        states = self.state(batch)
+        root = batch.root.flatten() - 1
+        tokens = [batch.last]
+        scores = [self.cost[:1].expand(batch.size, 1)]
+        picks = [self.above[:1].expand(batch.size, 1)]
+        beam_scores = scores[0]
+        links = -self.is_root[:1].expand(batch.size, 1)
         for level in range(self.depth):
             probs = batch.probabilities(batch.logits(states, level))
             children, child_scores = likeliest(probs, beam_scores, beam)
@@ -54,8 +60,8 @@ class Dynamic(EagleTree):
                 source = best // beam
                 links = torch.cat([links, source + (links.shape[1] - states.shape[1])], 1)
                 tree = self.tree(batch.guidance.each_row(links))
-                inputs = self.network.inputs(tokens[-1], best, states, source)
-                states = self.network.run(batch, tree, root, inputs)
+                inputs = self.draft_model.inputs(tokens[-1], best, states, source)
+                states = self.draft_model.run(batch, tree, root, inputs)
 
         kept = (torch.cat(scores, 1) + self.cost).topk(self.nodes, sorted=False).indices
         kept = kept.float().sort().values.long()  # Gaudi sorts only floats

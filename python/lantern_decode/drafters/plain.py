@@ -10,10 +10,13 @@ from ..models.base import ImageModel
 
 
 class Plain(Drafter):
-    nodes, capturable, always_a_chain = 1, True, True
+    nodes = 1
+    capturable = True
+    always_a_chain = True
 
     def __init__(self, model: ImageModel, *, shares_noise: bool) -> None:
-        self.tree, self.shares_noise = lk.Tree.chain(1, device=model.device), shares_noise
+        self.tree = lk.Tree.chain(1, device=model.device)
+        self.shares_noise = shares_noise
 
     def propose(self, batch: Batch, uniforms: Tensor) -> Draft:
         return Draft(batch.last, self.tree)

@@ -1,0 +1,42 @@
+"""The throughput of `Decoder.serve` beside `stream`'s, on the demo model under the defaults."""
+
+import statistics
+import time
+
+import pytest
+
+import lantern_decode as ld
+
+ROUNDS = 9
+
+
+def seconds(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_serve_beside_stream(batch, timed, device):
+    """All requests are submitted at once. The two are interleaved, since a CPU's speed drifts."""
+    model = ld.load_model("demo", device=device)
+    labels = [number % 10 for number in range(8 * batch)]
+    streaming = ld.Decoder(model)
+    serving = ld.Decoder(model)
+
+    def stream():
+        return sorted(streaming.stream(labels, batch_size=batch), key=lambda result: result.index)
+
+    def serve():
+        with serving.serve(batch_size=batch) as server:
+            futures = [server.submit(label) for label in labels]
+        return [future.result() for future in futures]
+
+    same = stream() == serve()  # which also calibrates both
+    assert same or device.type != "cpu"
+    shares = [seconds(stream) / seconds(serve) for _ in range(ROUNDS)]
+    error = statistics.stdev(shares) / ROUNDS**0.5
+    notes = {"of stream's throughput": f"{statistics.geometric_mean(shares):.2f} ± {error:.2f}"}
+    table = "the demo model, served: time for an image"
+    timed([stream], table, "stream", f"batch of {batch}", per=len(labels))
+    timed([serve], table, "serve", f"batch of {batch}", per=len(labels), **notes)

@@ -1,32 +1,40 @@
 """Runs the benchmarks and writes docs/measured-gpu.md, or -cpu.md, and its chart.
 
 python benchmarks/report.py [pytest's arguments]
+
+The page is rewritten as figures come in, so a run that is stopped or killed keeps them.
 """
 
+import contextlib
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 
 import ratios
 from lantern_decode.evaluation.report import markdown_table, save_figure
+from lantern_decode.extras import need
 from lantern_decode.io import files
 from lantern_kernels.selfcheck.machine import find_device, hardware, versions
-from ratios import Cells
+from ratios import Cell, Table
 
-ROOT = Path(__file__).parents[1]
+HERE = Path(__file__).parent
+SAVE_SECONDS = 10
 
 METHOD = """\
 Every figure is from one run of `python benchmarks/report.py`, which wrote this page. Times are
-medians, in µs for one call, over rotating inputs. *eager* is wall clock with a wait after each
-call, *graph* is a CUDA graph of many calls, and *host* leaves out the wait. A row with ×
-says how many times as fast the first method is. [Speed](speed.md) describes the workloads."""
+medians for one call, over rotating inputs. ± is one standard error within that run: a shared
+machine drifts by more between runs. *eager* is wall clock with a wait after each call, *graph* is
+a CUDA graph of many calls, and *host* leaves out the wait. A row in bold says how many times as
+fast the first method is. [Speed](speed.md) describes the workloads."""
+UNFINISHED = "This run did not finish, and the benchmarks that it did not reach are missing."
+FAILED = "Some benchmarks failed in this run, and their cells are missing."
 
 
 def bandwidth() -> float:
@@ -41,76 +49,95 @@ def bandwidth() -> float:
     return 2 * source.nbytes / min(times)
 
 
-def collect(results: list[dict[str, Any]], rate: float | None) -> dict[str, Cells]:
-    measured = [result["extra_info"] for result in results]
-    tables = ratios.tables_of(measured)
-    for cell in measured:
-        if (size := cell["notes"].pop("bytes", None)) and rate:
-            floor = f"floor: reading its bytes at the {rate / 1e12:.2f} TB/s of a copy"
-            tables[cell["table"]][floor][cell["column"]] = {"us": 1e6 * size / rate, "notes": {}}
-    return tables
+def read_tables(figures: Path, rate: float | None) -> dict[str, Table]:
+    """With the GPU's `rate` in bytes a second, a cell that notes its `bytes` also gives a floor."""
+    lines = figures.read_text().split("\n")[:-1]  # without one that is only partly written
+    cells = [Cell(*json.loads(line)) for line in lines]
+    floors = []
+    for cell in cells:
+        size = cell.notes.pop("bytes", None)
+        if size and rate:
+            row = f"floor: reading its bytes at the {rate / 1e12:.2f} TB/s of a copy"
+            microseconds = 1e6 * size / rate
+            floors.append(Cell(cell.table, row, cell.column, microseconds, None, "µs", False, {}))
+    return ratios.tables_of(cells + floors)
 
 
-def columns_of(cells: Cells) -> list[str]:
-    return list(dict.fromkeys(column for row in cells.values() for column in row))
+def first_cell(table: Table) -> Cell:
+    return next(cell for row in table.values() for cell in row.values())
 
 
-def markdown(title: str, cells: Cells) -> str:
-    def text(cell: dict[str, Any] | None) -> str:
-        if cell is None:
-            return ""
-        rounded = float(format(cell["us"], ".3g"))
-        number = f"{rounded:,.1f}" if rounded < 100 else f"{rounded:,.0f}"
-        notes = ", ".join(f"{value} {name}" for name, value in cell["notes"].items())
-        return f"{number} ({notes})" if notes else number
-
-    columns = columns_of(cells)
-    rows = [[name, *(text(row.get(column)) for column in columns)] for name, row in cells.items()]
-    for name, row in ratios.ratios(cells).items():
-        rows.append([name, *(f"**{ratios.text(row[x])}**" if x in row else "" for x in columns)])
-    return f"## {title}\n\n" + markdown_table(["µs", *columns], rows)
+def markdown(title: str, table: Table) -> str:
+    columns = list(dict.fromkeys(column for row in table.values() for column in row))
+    rows = []
+    for style, part in (("{}", table), ("**{}**", ratios.ratios(table))):
+        for name, row in part.items():
+            cells = [style.format(ratios.text(row[x])) if x in row else "" for x in columns]
+            rows.append([name, *cells])
+    return f"## {title}\n\n" + markdown_table([first_cell(table).unit, *columns], rows).rstrip()
 
 
-def chart(path: Path, tables: dict[str, Cells]) -> None:
+def chart(path: Path, tables: dict[str, Table]) -> None:
     """Each table's first column."""
-    heights = [len(cells) + 2 for cells in tables.values()]
-    figure = Figure((8, 0.27 * sum(heights)), layout="constrained")
+    heights = [len(table) + 2 for table in tables.values()]
+    size = (8, 0.27 * sum(heights))
+    figure = need("matplotlib.figure", "bench").Figure(size, layout="constrained")
     axes = figure.subplots(len(tables), squeeze=False, height_ratios=heights)[:, 0]
-    for axis, (title, cells) in zip(axes, tables.items(), strict=True):
-        column = columns_of(cells)[0]
-        times = {name: row[column]["us"] for name, row in cells.items() if column in row}
-        axis.bar_label(axis.barh(list(times), list(times.values())), fmt="{:,.0f}", fontsize=7)
-        axis.set_title(f"{title} ({column}, µs)", fontsize=8, loc="right")
-        axis.set(xticks=[], xlim=(0, 1.15 * max(times.values())))
+    for axis, (title, table) in zip(axes, tables.items(), strict=True):
+        first = first_cell(table)
+        cells = [row[first.column] for row in table.values() if first.column in row]
+        values = [cell.value for cell in cells]
+        bars = axis.barh([cell.row for cell in cells], values)
+        axis.bar_label(bars, [ratios.text(cell._replace(notes={})) for cell in cells], fontsize=7)
+        axis.set_title(f"{title} ({first.column}, {first.unit})", fontsize=8, loc="right")
+        axis.set(xticks=[], xlim=(0, 1.35 * max(values)))
         axis.tick_params(labelsize=7)
         axis.invert_yaxis()
     save_figure(figure, path)
 
 
-def main() -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        saved = Path(folder, "results.json")
-        # -P, or the checkout's unbuilt source would hide the installed package and its extensions.
-        command = [sys.executable, "-P", "-m", "pytest", "benchmarks", f"--benchmark-json={saved}"]
-        command.append("--ignore=benchmarks/test_acceptance.py")  # it times nothing
-        status = subprocess.run([*command, *sys.argv[1:]], cwd=ROOT).returncode
-        if status not in (0, 1) or not saved.exists() or not saved.stat().st_size:
-            return status or 1
-        run = json.loads(saved.read_text())
-    gpu = torch.cuda.is_available()
-    tables = collect(run["benchmarks"], bandwidth() if gpu else None)
-    stem = "measured-gpu" if gpu else "measured-cpu"
-    parts = [f"# Measured on {hardware(find_device(None))}", f"{versions()}.", METHOD]
-    if status:
-        parts.append("Some benchmarks failed in this run, and their cells are missing.")
-    parts += [markdown(title, cells).rstrip() for title, cells in tables.items()]
-    chart(ROOT / "docs" / f"{stem}.png", tables)
-    files.write_text(
-        ROOT / "docs" / f"{stem}.md",
-        "\n\n".join([*parts, f"![The tables' first columns]({stem}.png)\n"]),
-    )
+def write_page(page: Path, head: list[str], tables: dict[str, Table], *, charted: bool) -> None:
+    if not tables:
+        return  # the last run's page is worth more than an empty one
+    parts = [*head, *(markdown(title, table) for title, table in tables.items())]
+    if charted:
+        chart(page.with_suffix(".png"), tables)
+        parts.append(f"![The tables' first columns]({page.stem}.png)")
+    files.write_text(page, "\n\n".join(parts) + "\n")
+
+
+def report(benchmarks: Path, page: Path, arguments: list[str]) -> int:
+    """Runs the folder `benchmarks`. Returns pytest's exit status, or 130 after an interrupt."""
+    device = find_device()
+    head = [f"# Measured on {hardware(device)}", f"{versions()}.", METHOD]
+    rate = None
+    if device.type == "cuda":
+        rate = bandwidth()
+        torch.cuda.empty_cache()
+    with tempfile.NamedTemporaryFile(suffix=".jsonl") as file:
+        figures = Path(file.name)
+        # From the checkout's root, Python would import the source there, which may be unbuilt.
+        command = [sys.executable, "-m", "pytest", ".", *arguments]
+        command.append("--ignore=test_acceptance.py")  # it times nothing
+        variables = os.environ | {"LANTERN_FIGURES": file.name}
+        process = subprocess.Popen(command, cwd=benchmarks, env=variables)
+        status = None
+        try:
+            while status is None:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    status = process.wait(SAVE_SECONDS)
+                write_page(page, [*head, UNFINISHED], read_tables(figures, rate), charted=False)
+        except KeyboardInterrupt:
+            status = 130
+        finally:
+            process.kill()
+            process.wait()
+        ending = {0: [], 1: [FAILED]}.get(status, [UNFINISHED])
+        write_page(page, [*head, *ending], read_tables(figures, rate), charted=True)
     return status
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as `timeout` sends
+    name = "measured-gpu.md" if torch.cuda.is_available() else "measured-cpu.md"
+    raise SystemExit(report(HERE, HERE.parent / "docs" / name, sys.argv[1:]))

@@ -17,7 +17,7 @@ TREE = lk.Tree.chain(3)
 
 BAD = {
     "logits": [LOGITS[0], LOGITS.double(), LOGITS.numpy(), torch.zeros(2, 257, 1), LOGITS[:, :0],
-               torch.zeros(2, 3, 262_145)],
+               torch.zeros(2, 3, 524_289)],
     "tokens": [TOKENS[:1], TOKENS.float(), TOKENS.to("meta"), TOKENS.tolist()],
     "parents": [TOKENS[:, :2], TOKENS[0].float(), [-1, 0, 1], lk.Tree.chain(4),
     lk.Tree(TOKENS[:1])],

@@ -26,6 +26,8 @@ from ratios import Cell, Table
 
 HERE = Path(__file__).parent
 SAVE_SECONDS = 10
+# Without the current folder, whose unbuilt source would hide the installed package's extensions.
+PYTEST = "import sys, pytest; sys.path = list(filter(None, sys.path)); sys.exit(pytest.main())"
 
 METHOD = """\
 Every figure is from one run of `python benchmarks/report.py`, which wrote this page. Times are
@@ -116,11 +118,10 @@ def report(benchmarks: Path, page: Path, arguments: list[str]) -> int:
         torch.cuda.empty_cache()
     with tempfile.NamedTemporaryFile(suffix=".jsonl") as file:
         figures = Path(file.name)
-        # From the checkout's root, Python would import the source there, which may be unbuilt.
-        command = [sys.executable, "-m", "pytest", ".", *arguments]
-        command.append("--ignore=test_acceptance.py")  # it times nothing
+        command = [sys.executable, "-c", PYTEST, str(benchmarks), *arguments]
+        command.append(f"--ignore={benchmarks / 'test_acceptance.py'}")  # it times nothing
         variables = os.environ | {"LANTERN_FIGURES": file.name}
-        process = subprocess.Popen(command, cwd=benchmarks, env=variables)
+        process = subprocess.Popen(command, env=variables)
         status = None
         try:
             while status is None:

@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from lantern_kernels import triton
 from lantern_kernels.core import hardware
 from lantern_kernels.dispatch import backends
 from support import emulator, interpreter
@@ -17,11 +18,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def parameters(item):
+    """Those of a test's parameters that are text, such as a back end's name."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    return {name: value for name, value in given.items() if isinstance(value, str)}
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("gaudi") and not importlib.util.find_spec("habana_frameworks"):
         pytest.skip("needs a Gaudi card")
+    if "triton" in parameters(item).values() and not triton.builds_every_kernel():
+        pytest.skip("needs a newer Triton")
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +42,7 @@ def seeded():
 @pytest.fixture
 def device(request):
     """A GPU if there is one. Otherwise the kernels take CPU tensors, interpreted or emulated."""
-    params = getattr(getattr(request.node, "callspec", None), "params", {})
+    params = parameters(request.node)
     on_cpu = "cpu" in (params.get("backend"), params.get("fused_or_reference"))
     return torch.device("cpu" if on_cpu or not torch.cuda.is_available() else "cuda:0")
 
@@ -61,7 +70,7 @@ def schedule(request, backend, monkeypatch):
 
 def pytest_collection_modifyitems(items):
     def redundant(item):  # only the GPU's kernels have schedules
-        params = getattr(getattr(item, "callspec", None), "params", {})
+        params = parameters(item)
         per_node = params.get("schedule") == "block per node"
         return per_node and params.get("backend") in ("reference", "cpu")
 

@@ -7,12 +7,10 @@ from torch import Tensor
 
 import lantern_decode as ld
 import lantern_kernels as lk
-from lantern_decode import drafters
 from lantern_decode.engine.batch import Batch
-from lantern_decode.engine.guidance import Guidance
-from lantern_decode.engine.request import complete
-from lantern_decode.engine.runner import Runner
-from lantern_decode.engine.step import prefill, step
+from lantern_decode.engine.loop import Loop
+from lantern_decode.engine.request import Job, complete
+from lantern_decode.engine.step import step
 from lantern_decode.models.base import Prompt, Shape
 from lantern_decode.models.eagle import Eagle
 from lantern_decode.models.llamagen import LlamaGen
@@ -30,7 +28,7 @@ DRAFTS = {
     "recall with a drafter": ("recall", True, 32),
     "corrected": ("corrected", True, 32),
 }
-assert {draft for draft, _, _ in DRAFTS.values()} == set(drafters.NAMES)
+assert {draft for draft, _, _ in DRAFTS.values()} == set(ld.method.DRAFTS)
 
 
 def llamagen(size: str, device: torch.device, dtype: torch.dtype) -> tuple[LlamaGen, Eagle, Tensor]:
@@ -43,21 +41,26 @@ def llamagen(size: str, device: torch.device, dtype: torch.dtype) -> tuple[Llama
 
 def decoder_for(name: str, model: LlamaGen, network: Eagle) -> ld.Decoder:
     """The dynamic tree runs under `Lantern`, as published, and the others under the exact rule."""
-    draft, has_network, nodes = DRAFTS[name]
+    draft, has_network, size = DRAFTS[name]
     rule: lk.Rule = lk.Exact()
     if draft == "dynamic":
         with model.device:
             table = (torch.arange(CODES)[:, None] + torch.arange(1, 1001)) % CODES
         rule = lk.Lantern(table.int(), 0.4)
-    return ld.Decoder(model, network if has_network else None, draft=draft, nodes=nodes, rule=rule)
+    return ld.Decoder(model, network if has_network else None, draft=draft, nodes=size, rule=rule)
 
 
 @torch.no_grad()
 def one_image(decoder: ld.Decoder, prompt: Prompt) -> tuple[Batch, Callable[[], None]]:
     """A batch of one guided image whose prompt has been read, and its step, outside any graph."""
-    model, guidance, (method,) = decoder._model, Guidance(2), decoder._methods.values()
-    request = complete(ld.Request(prompt, seed=0), decoder._sampling)
-    first, prompt_slots = prefill(model, guidance, [request], method)
-    batch = Runner(model, decoder._methods, guidance, 1, prompt_slots).batch
-    batch.take(0, first, 0)
-    return batch, lambda: step(batch, method)
+    runner = decoder._new_runner(decoder.method.resolved(decoder._model, 1))
+    loop = Loop(runner, 1, None)
+    loop.add([Job(0, complete(ld.Request(prompt, seed=0), decoder._sampling))])
+    loop.scheduler.admit()
+    drafter = runner.drafter(runner.method)
+    return runner.batch, lambda: step(runner.batch, drafter, runner.rule)
+
+
+def nodes(decoder: ld.Decoder) -> int:
+    method = decoder.method.resolved(decoder._model, 1)
+    return decoder._new_runner(method).drafter(method).nodes

@@ -67,7 +67,7 @@ def test_each_draft(name, timed, device):
     model, network, caption = llamagen(size, device, torch.bfloat16)
     decoder = stepping.decoder_for(name, model, network)
     table = f"LlamaGen-{size}'s shape in bf16: one captioned image with CFG"
-    row = f"{name} (nodes: {max(decoder._methods).nodes})"
+    row = f"{name} (nodes: {stepping.nodes(decoder)})"
     time_a_step(decoder, caption, timed, table, row, held=[model, network])
 
 
@@ -180,7 +180,7 @@ def test_a_trained_model(name, batch, timed, device):
 
     notes = {"tokens a step": round(4 * model.length / sum(r.steps for r in generate()), 2)}
     table = "the demo model, end to end: time for an image, exact rule"
-    row = f"{name} (nodes: {max(decoder._methods).nodes})"
+    row = f"{name} (nodes: {stepping.nodes(decoder)})"
     timed([generate], table, row, f"batch of {batch}", per=4, **notes)
 
 

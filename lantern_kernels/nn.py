@@ -1,7 +1,25 @@
-"""The fused layers of a Llama block."""
+"""The fused layers of a Llama model.
 
-from .ops.block import WholeBlocks
-from .ops.layers import add_norm, linear, swiglu
+Each runs a kernel where its tensors' device has one. A call that needs a gradient, mixes dtypes or
+holds a tensor subclass runs as PyTorch's own operations.
+"""
+
+from .ops.block import BlockWeights, WholeBlocks
+from .ops.layers import add_norm, gelu, is_batch_invariant, linear, swiglu
+from .ops.packing import PackedWeight, pack
 from .ops.rotation import HeadNorms, Rotary, Rotation
 
-__all__ = ["HeadNorms", "Rotary", "Rotation", "WholeBlocks", "add_norm", "linear", "swiglu"]
+__all__ = [
+    "BlockWeights",
+    "HeadNorms",
+    "PackedWeight",
+    "Rotary",
+    "Rotation",
+    "WholeBlocks",
+    "add_norm",
+    "gelu",
+    "is_batch_invariant",
+    "linear",
+    "pack",
+    "swiglu",
+]

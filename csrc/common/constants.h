@@ -4,8 +4,8 @@
 namespace lantern {
 
 // lantern_kernels has the same numbers in cuda/arguments.py, rules.py and verdict.py.
-// Only the CPU back end takes the last two dtypes.
-enum Dtype { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kFloat64, kBool };
+// Only the CPU back end takes the last three dtypes.
+enum Dtype { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kFloat64, kBool, kInt16 };
 enum RuleKind { kExact, kLantern, kLanternPP, kBoundedTV };
 enum Status { kOk, kBadParameter, kBadTree, kBadToken, kBadLogits };
 

@@ -1,6 +1,13 @@
-// Tree attention with a running softmax, a block of keys at a time. The queries that share a key
-// head are its "rows". Many rows lie across a vector's lanes; with few, a head's columns do.
+// Tree attention whose bits depend only on what a query sees, and not on where that lies.
+//
+// A query's keys are put in the order of their positions: the prefix, then its ancestors. Every
+// score is the same dot product, the maximum is exact, and weights and values are summed by
+// position. So a node gets what plain decoding would, in any tree, batch, padding or paging.
+//
+// The queries that share a key head are its "rows". They take turns at a run of positions while it
+// is in the CPU's cache.
 #include <cfloat>
+#include <vector>
 
 #include "product.h"
 #include "slots.h"
@@ -8,92 +15,183 @@
 namespace lantern {
 namespace {
 
-constexpr int kKeys = 48, kRows = 64, kFewRows = kLanes / 2, kTile = 2 * kLanes;
+constexpr int kRows = 32;  // in a task
+constexpr int kRun = 32;   // positions in one running sum: long ones err more than PyTorch's
+constexpr int kKeys = 8;   // scored at once
 constexpr int kMaxWidth = 256;
-constexpr int kRun = 64;  // products in one running sum: longer ones err more than PyTorch's
 
 struct TreeAttention : Named {
-  Tensor q = get("q");                                  // [B,H,M,D]
-  Tensor k = get("k"), v = get("v");                    // [B,Hkv,S,D], or [pages,Hkv,size,D]
-  Tensor ancestors = get("ancestors");                  // [B,N,words]
-  Tensor prefix = get("prefix"), start = get("start");  // [B]
-  Tensor pages = get("pages");                          // [B,pages a request] or None
-  Tensor out = get("out");                              // [B,M,H,D]
+  Tensor q = get("q");                  // [B,H,M,D]
+  Tensor k = get("k");                  // [B,Hkv,S,D], or [pages,Hkv,size,D]
+  Tensor v = get("v");                  // the same
+  Tensor ancestors = get("ancestors");  // [B,N,words]
+  Tensor prefix = get("prefix");        // [B]
+  Tensor start = get("start");          // [B]
+  Tensor pages = get("pages");          // [B,pages a request] or None
+  Tensor out = get("out");              // [B,M,H,D]
   float scale = real("scale");
-  int width = q.size(3), nodes = ancestors.size(1), queries = q.size(2);
+  int width = q.size(3);
+  int nodes = ancestors.size(1);
+  int queries = q.size(2);
   int64_t group = q.size(1) / k.size(1);
-};
-
-// One head of one request's keys or values.
-class Head {
- public:
-  Head(const Tensor& cache, const Tensor& pages, int64_t request, int64_t head)
-      : slots(cache, pages, request), first_(cache[0][head][0]) {
-    // Rows that are far apart would crowd a few sets of the CPU's cache.
-    const bool close = cache.stride(3) == 1 && cache.stride(2) <= kMaxWidth;
-    if (cache.dtype == kFloat32 && close && !pages) slot_step_ = cache.stride(2);
-  }
-
-  void locate(int64_t slot, int count, const char** rows) const {
-    slots.locate(first_.data, slot, count, rows);
-  }
-
-  // Up to kKeys slots as a matrix of fp32, converted into rows `step` apart unless it is one.
-  Matrix stage(int64_t slot, int count, float* to, int64_t step) const {
-    const char* rows[kKeys];
-    locate(slot, count, rows);
-    const int64_t width = first_.size(0), stride = first_.stride(0);
-    if (slot_step_) return {reinterpret_cast<const float*>(rows[0]), slot_step_, 1};
-    with_float_type(first_.dtype, [=](auto type) {
-      for (int i = 0; i < count; ++i)
-        convert(to + i * step, 1, reinterpret_cast<const decltype(type)*>(rows[i]), stride, width);
-    });
-    return {to, step, 1};
-  }
-
-  const Slots slots;
-
- private:
-  Tensor first_;
-  int64_t slot_step_ = 0;  // where the slots serve as they lie
 };
 
 // Up to kRows rows of one key head, in the order of their nodes.
 struct Task {
   const TreeAttention& a;
-  int64_t request, head, first;
+  int64_t request;
+  int64_t head;
+  int64_t first;
   int rows;
-  Head keys{a.k, a.pages, request, head}, values{a.v, a.pages, request, head};
-  int64_t root = a.prefix.integer(request), start = std::max<int64_t>(a.start.integer(request), 0);
+  int64_t root = a.prefix.integer(request);
+  int64_t start = std::max<int64_t>(a.start.integer(request), 0);
+  Slots slots{a.k, a.pages, request};
 
-  int query(int row) const { return a.group == 1 ? first + row : (first + row) / a.group; }
+  int query(int row) const { return (first + row) / a.group; }
   int node(int row) const { return a.nodes - a.queries + query(row); }
-  int64_t query_head(int row) const { return (head - query(row)) * a.group + first + row; }
-  int64_t end(int row) const { return root + node(row) + 1; }  // ancestors have lower indices
+  int64_t query_head(int row) const { return head * a.group + (first + row) % a.group; }
   Tensor out(int row) const { return a.out[request][query(row)][query_head(row)]; }
-  int32_t ancestors(int row, int word) const {
-    return *a.ancestors.pointer<int32_t>(request, node(row), word);
-  }
-
-  void read_query(int row, float* to) const {
-    a.q[request][query_head(row)][query(row)].read(to, a.width);
-    for (int d = 0; d < a.width; d += kLanes) store(to + d, load(to + d) * a.scale);
-  }
 
   bool fits() const {
-    return root >= 0 && root <= keys.slots.count() - a.nodes &&
-           keys.slots.mapped(start, root + a.nodes);
+    return root >= 0 && root <= slots.count() - a.nodes && slots.mapped(start, root + a.nodes);
   }
 };
 
-// The sums of four vectors' lanes.
-void store_sums(float* to, const Floats* x) {
-#if defined(LANTERN_AVX2)
-  const Floats pairs = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
-  _mm_storeu_ps(to, _mm256_castps256_ps128(pairs) + _mm256_extractf128_ps(pairs, 1));
-#else
-  for (int j = 0; j < 4; ++j) to[j] = sum_of(x[j]);
-#endif
+// The keys or the values of a task, numbered from its first visible slot.
+class Entries {
+ public:
+  explicit Entries(const Tensor& cache)
+      : cache_(cache),
+        width_(cache.size(3)),
+        step_(round_up(width_)),
+        in_place_(cache.dtype == kFloat32 && cache.stride(3) == 1 && width_ == step_),
+        copies_(in_place_ ? 0 : kRun * step_) {
+    if (!in_place_) std::fill_n(copies_.data(), kRun * step_, 0.0f);
+  }
+
+  void locate(const Task& task, int64_t slot, int count) {
+    addresses_.resize(count);
+    const Slots slots(cache_, task.a.pages, task.request);
+    slots.locate(cache_.address(0, task.head), slot, count, addresses_.data());
+  }
+
+  // Points `run` at `count` entries as fp32, padded with zeros to whole vectors. Entry i is number
+  // `index(i)`. The pointers hold until the next call, and the last repeats up to kRun.
+  template <class Index>
+  void fetch(const Index& index, int count, const float** run) const {
+    if (in_place_) {
+      for (int i = 0; i < count; ++i) run[i] = reinterpret_cast<const float*>(addresses_[index(i)]);
+    } else {
+      with_float_type(cache_.dtype, [&](auto type) {
+        const int64_t stride = cache_.stride(3);
+        const int64_t width = width_;
+        for (int i = 0; i < count; ++i) {
+          const auto* entry = reinterpret_cast<const decltype(type)*>(addresses_[index(i)]);
+          convert(copies_ + i * step_, 1, entry, stride, width);
+          run[i] = copies_ + i * step_;
+        }
+      });
+    }
+    std::fill(run + count, run + kRun, run[count - 1]);
+  }
+
+  // Starts reading up to kKeys entries from memory.
+  void prefetch(int64_t first) const {
+    const int64_t bytes = width_ * cache_.item_size();
+    for (int64_t i = first; i < std::min<int64_t>(first + kKeys, addresses_.size()); ++i)
+      for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(addresses_[i] + byte);
+  }
+
+ private:
+  const Tensor& cache_;
+  const int width_;
+  const int step_;
+  const bool in_place_;
+  const Buffer<float> copies_;
+  std::vector<const char*> addresses_;
+};
+
+// The entries that a row sees, by position. The first `unbroken` are entries 0, 1, 2, ...
+struct View {
+  int unbroken;
+  int count;
+  int rest[kMaxNodes];
+
+  void find(const Task& task, int row) {
+    const int node = task.node(row);
+    const int64_t skipped = task.start - task.root;  // if positive, the nodes before `start`
+    unbroken = std::max<int64_t>(-skipped, 0);
+    count = unbroken;
+    for (int word = 0; word <= node / 32; ++word) {
+      uint32_t bits = *task.a.ancestors.pointer<int32_t>(task.request, node, word);
+      for (; bits; bits &= bits - 1) {
+        const int ancestor = 32 * word + __builtin_ctz(bits);
+        if (ancestor >= skipped && ancestor < node) add(ancestor - skipped);
+      }
+    }
+    add(node - skipped);
+  }
+
+  void add(int entry) {
+    if (entry == count) {
+      ++unbroken;
+    } else {
+      rest[count - unbroken] = entry;
+    }
+    ++count;
+  }
+
+  int entry(int position) const {
+    return position < unbroken ? position : rest[position - unbroken];
+  }
+
+  // Its positions before this are in runs that it shares with other rows.
+  int shared() const { return unbroken == count ? count : unbroken / kRun * kRun; }
+};
+
+// The dot products of a query with kKeys keys.
+inline void score(const float* query, const float* const* keys, int step, float* out) {
+  Floats dots[kKeys] = {};
+  for (int64_t d = 0; d < step; d += kLanes) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kKeys; ++i) dots[i] = fma(load(query + d), load(keys[i] + d), dots[i]);
+  }
+#pragma GCC unroll 2
+  for (int i = 0; i < kKeys; i += 4) store_totals(out + i, dots + i);
+}
+
+// Turns scores into weights, and returns their sum.
+float exponentiate(float* scores, int count) {
+  store(scores + count, splat(-kInfinity));
+  Floats tops = splat(-FLT_MAX);
+  for (int i = 0; i < count; i += kLanes) tops = max(load(scores + i), tops);
+  const float peak = max_of(tops);
+  Floats total = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats weights = exp(load(scores + i) - peak);
+    store(scores + i, weights);
+    total += weights;
+  }
+  return sum_of(total);
+}
+
+// Adds a run's weighted values to `sums`, from column `d` on, `wide` vectors at a time.
+template <int wide = 8>
+void add_values(const float* weights, const float* const* values, int count, int step, float* sums,
+                int64_t d = 0) {
+  for (; d + wide * kLanes <= step; d += wide * kLanes) {
+    Floats run[wide] = {};
+    for (int i = 0; i < count; ++i) {
+      const float* const value = values[i] + d;
+#pragma GCC unroll 8
+      for (int j = 0; j < wide; ++j)
+        run[j] = fma(splat(weights[i]), load(value + j * kLanes), run[j]);
+    }
+#pragma GCC unroll 8
+    for (int j = 0; j < wide; ++j)
+      store(sums + d + j * kLanes, load(sums + d + j * kLanes) + run[j]);
+  }
+  if constexpr (wide > 1) add_values<wide / 2>(weights, values, count, step, sums, d);
 }
 
 // One thread's scratch.
@@ -102,204 +200,107 @@ class Attender {
   explicit Attender(const TreeAttention& a)
       : width_(a.width),
         step_(round_up(width_)),
-        memory_(2 * (kKeys + kRows) * step_),
-        keys_(memory_),
-        values_(keys_ + kKeys * step_),
-        queries_(values_ + kKeys * step_),
-        sums_(queries_ + kRows * step_) {}
+        keys_(a.k),
+        values_(a.v),
+        queries_(kRows * step_),
+        sums_(kRows * step_) {}
 
-  void run(const Task& task) {
-    float row[kMaxWidth];
-    const auto spoil = [&](int r) {
-      std::fill_n(row, width_, kNaN), task.out(r).write(row, width_);
-    };
-    if (!task.fits()) {
-      for (int r = 0; r < task.rows; ++r) spoil(r);
-      return;
-    }
-    const bool contiguous = task.a.k.stride(3) == 1 && task.a.v.stride(3) == 1;
-    task.rows <= kFewRows && contiguous && width_ >= kLanes ? attend_few(task) : attend_many(task);
+  void run(Task task) {
     // A node before `start` sees itself alone, and no other node may touch its slot.
-    for (int r = 0; r < task.rows && task.end(r) <= task.start; ++r) {
-      const int64_t slot = task.end(r) - 1;
-      if (task.values.slots.mapped(slot, slot + 1)) {
-        task.out(r).write(task.values.stage(slot, 1, row, 0).data, width_);
+    const bool fits = task.fits();
+    for (; task.rows && (!fits || task.root + task.node(0) < task.start);
+         ++task.first, --task.rows) {
+      const int64_t slot = fits ? task.root + task.node(0) : 0;
+      const float* value[kRun] = {sums_};
+      if (fits && task.slots.mapped(slot, slot + 1)) {
+        values_.locate(task, slot, 1);
+        values_.fetch([](int) { return 0; }, 1, value);
       } else {
-        spoil(r);
+        std::fill_n(sums_.data(), width_, kNaN);
       }
+      task.out(0).write(value[0], width_);
     }
+    if (task.rows) attend(task);
   }
 
  private:
-  // `queries_` and `sums_` are [rows,step_], and the cache is read as it lies. A row's last vector
-  // ends at its last column, so it may repeat some: the query holds 0 for those.
-  void attend_few(const Task& task) {
-    const int whole = step_ - kLanes, repeats = step_ - width_;
-    for (int r = 0; r < task.rows; ++r) {
-      float* query = queries_ + r * step_;
-      task.read_query(r, query);
-      store(query + whole, lane_ids() < repeats ? Floats{} : load(query + width_ - kLanes));
-      peaks_[r] = -FLT_MAX, totals_[r] = 0;
+  void attend(const Task& task) {
+    const int rows = task.rows;
+    const int entries = task.root + task.node(rows - 1) + 1 - task.start;
+    keys_.locate(task, task.start, entries);
+    values_.locate(task, task.start, entries);
+    for (int r = 0; r < rows; ++r) {
+      float* const query = queries_ + r * step_;
+      store(query + step_ - kLanes, Floats{});
+      task.a.q[task.request][task.query_head(r)][task.query(r)].read(query, width_);
+      for (int d = 0; d < width_; ++d) query[d] *= task.a.scale;
+      views_[r].find(task, r);
     }
-    std::fill_n(sums_, task.rows * step_, 0.0f);
+    const int64_t apart = round_up(entries, kRun) + kLanes;
+    if (scores_.size() < size_t(rows * apart)) scores_.resize(rows * apart);
+    const auto scores = [&](int r) { return scores_.data() + r * apart; };
 
-    for (int64_t slot = task.start, end = task.end(task.rows - 1); slot < end; slot += kKeys) {
-      const int count = std::min<int64_t>(kKeys, end - slot);
-      const char *keys[kKeys], *values[kKeys];
-      task.keys.locate(slot, count, keys), task.values.locate(slot, count, values);
-      std::fill(keys + count, keys + round_up(count, 4), keys[0]);
-      with_float_type(task.a.k.dtype, [&](auto type) {
-        for (int r = 0; r < task.rows; ++r)
-          update_row<decltype(type)>(task, r, slot, count, keys, values);
-      });
-    }
-    for (int r = 0; r < task.rows; ++r) {
-      float* sums = sums_ + r * step_;
-      store(sums + width_ - kLanes, load(sums + whole));
-      for (int d = 0; d < width_; d += kLanes) store(sums + d, load(sums + d) / totals_[r]);
+    // The first row also reads ahead in the keys and the values: two streams are faster than one.
+    for_each_run(keys_, rows, [&](int r, int position, int count, const float* const* keys) {
+      for (int i = 0; i < count; i += kKeys) {
+        if (r == 0) {
+          keys_.prefetch(position + i + kRun);
+          values_.prefetch(position + i);
+        }
+        score(queries_ + r * step_, keys + i, step_, scores(r) + position + i);
+      }
+    });
+    float totals[kRows];
+    for (int r = 0; r < rows; ++r) totals[r] = exponentiate(scores(r), views_[r].count);
+    std::fill_n(sums_.data(), rows * step_, 0.0f);
+    for_each_run(values_, rows, [&](int r, int position, int count, const float* const* values) {
+      add_values(scores(r) + position, values, count, step_, sums_ + r * step_);
+    });
+    for (int r = 0; r < rows; ++r) {
+      float* const sums = sums_ + r * step_;
+      for (int d = 0; d < step_; d += kLanes) store(sums + d, load(sums + d) / totals[r]);
       task.out(r).write(sums, width_);
     }
   }
 
-  template <class T>
-  void update_row(const Task& task, int r, int64_t slot, int count, const char* const* keys,
-                  const char* const* values) {
-    const float* query = queries_ + r * step_;
-    const int64_t step = step_, last = width_ - kLanes;
-    for (int i = 0; i < count; i += 4) {
-      Floats dots[4] = {};
-      const auto add = [&](int64_t d, int64_t column) {
-        for (int j = 0; j < 4; ++j)
-          dots[j] =
-              fma(load(query + d), load(reinterpret_cast<const T*>(keys[i + j]) + column), dots[j]);
-      };
-      for (int64_t d = 0; d < last; d += kLanes) add(d, d);
-      add(step - kLanes, last);
-      store_sums(scores_ + i, dots);
-    }
-    store(scores_ + count, splat(-kInfinity));
-    for (int64_t node = std::max<int64_t>(slot - task.root, 0); node < slot + count - task.root;
-         ++node)
-      if (!(task.ancestors(r, node / 32) >> node % 32 & 1))
-        scores_[task.root + node - slot] = -kInfinity;
-
-    Floats tops = splat(peaks_[r]), total = {};
-    for (int i = 0; i < count; i += kLanes) tops = max(load(scores_ + i), tops);
-    const float peak = max_of(tops), fade = exp(splat(peaks_[r] - peak))[0];
-    for (int i = 0; i < count; i += kLanes) {
-      const Floats weights = exp(load(scores_ + i) - peak);
-      store(scores_ + i, weights), total += weights;
-    }
-    peaks_[r] = peak, totals_[r] = totals_[r] * fade + sum_of(total);
-
-    int d = 0;
-    for (; d + 8 * kLanes <= step; d += 8 * kLanes) add_values<T, 8>(r, d, fade, values, count);
-    for (; d + 4 * kLanes <= step; d += 4 * kLanes) add_values<T, 4>(r, d, fade, values, count);
-    for (; d < step; d += kLanes) add_values<T, 1>(r, d, fade, values, count);
-  }
-
-  template <class T, int wide>
-  void add_values(int r, int d, float fade, const char* const* values, int count) {
-    float* out = sums_ + r * step_ + d;
-    const int64_t last = std::min((wide - 1) * kLanes, width_ - kLanes - d);
-    Floats sums[wide];
-    for (int j = 0; j < wide; ++j) sums[j] = load(out + j * kLanes) * fade;
-    for (int i = 0; i < count; ++i) {
-      const T* value = reinterpret_cast<const T*>(values[i]) + d;
-      for (int j = 0; j < wide; ++j)
-        sums[j] = fma(splat(scores_[i]), load(value + (j + 1 < wide ? j * kLanes : last)), sums[j]);
-    }
-    for (int j = 0; j < wide; ++j) store(out + j * kLanes, sums[j]);
-  }
-
-  // `queries_` and `sums_` are transposed, as a panel [step_,lanes] for each tile of rows. A last
-  // tile that one vector can hold has kLanes lanes, and the others have kTile.
-  void attend_many(const Task& task) {
-    const int rows = task.rows, padded = round_up(rows), step = step_;
-    const auto lanes = [&](int r) { return std::min(kTile, padded - r / kTile * kTile); };
-    const auto origin = [&](int r) { return r / kTile * kTile * step + r % kTile; };
-    float* const square = keys_;  // kLanes rows, on their way in or out
-    std::fill_n(square, kLanes * step, 0.0f);
-    for (int r = 0; r < padded; r += kLanes) {
-      for (int i = 0; i < kLanes; ++i) {
-        if (r + i < rows) task.read_query(r + i, square + i * step);
-        for (int word = 0; word * 32 < task.a.nodes; ++word)
-          ancestors_[word][r + i] = task.ancestors(std::min(r + i, rows - 1), word);
-      }
-      for (int d = 0; d < step; d += kLanes)
-        transpose(square + d, step, queries_ + origin(r) + d * lanes(r), lanes(r));
-      store(peaks_ + r, splat(-FLT_MAX)), store(totals_ + r, Floats{});
-    }
-    std::fill_n(sums_, padded * step, 0.0f);
-
-    for (int64_t slot = task.start, end = task.end(rows - 1); slot < end; slot += kKeys) {
-      const int count = std::min<int64_t>(kKeys, end - slot);
-      const Matrix keys = task.keys.stage(slot, count, keys_, step_);
-      const Matrix values = task.values.stage(slot, count, values_, step_);
-      for (int r = 0; r < rows; r += kTile) {
-        const int seen = std::min<int64_t>(count, task.end(std::min(r + kTile, rows) - 1) - slot);
-        if (seen <= 0) continue;
-        if (lanes(r) == kTile) update_tile<2>(r, keys, values, slot - task.root, seen);
-        if (lanes(r) == kLanes) update_tile<1>(r, keys, values, slot - task.root, seen);
+  // Calls `body(row, position, count, entries)` for each run of each row, a row's runs in order.
+  template <class Body>
+  void for_each_run(const Entries& entries, int rows, const Body& body) const {
+    const float* run[kRun];
+    int longest = 0;
+    for (int r = 0; r < rows; ++r) longest = std::max(longest, views_[r].shared());
+    for (int position = 0; position < longest; position += kRun) {
+      entries.fetch([=](int i) { return position + i; }, std::min(kRun, longest - position), run);
+      for (int r = 0; r < rows; ++r) {
+        const int count = std::min(kRun, views_[r].shared() - position);
+        if (count > 0) body(r, position, count, run);
       }
     }
-    for (int r = 0; r < padded; r += kLanes) {
-      float* const sums = sums_ + origin(r);
-      const Floats shares = 1.0f / load(totals_ + r);
-      const int apart = lanes(r);
-      for (int d = 0; d < step; ++d) store(sums + d * apart, load(sums + d * apart) * shares);
-      for (int d = 0; d < step; d += kLanes) transpose(sums + d * apart, apart, square + d, step);
-      for (int i = 0; i < kLanes && r + i < rows; ++i)
-        task.out(r + i).write(square + i * step, width_);
+    for (int r = 0; r < rows; ++r) {
+      const View& view = views_[r];
+      for (int position = view.shared(); position < view.count; position += kRun) {
+        const int count = std::min(kRun, view.count - position);
+        entries.fetch([&](int i) { return view.entry(position + i); }, count, run);
+        body(r, position, count, run);
+      }
     }
   }
 
-  // The keys are nodes `first_node` on; a negative node is in the prefix.
-  template <int wide>
-  void update_tile(int r, Matrix keys, Matrix values, int64_t first_node, int count) {
-    float *const scores = scores_, *const sums = sums_ + r * step_;
-    const auto at = [](int i, int j) { return (i * wide + j) * kLanes; };
-    for (int d = 0; d < width_; d += kRun) {
-      const auto add = [=](int i, int j, Floats dot) {
-        store(scores + at(i, j), d ? load(scores + at(i, j)) + dot : dot);
-      };
-      const float* panel = queries_ + r * step_ + at(d, 0);
-      multiply<wide>({keys.data + d, keys.row_step, 1}, panel, count, std::min(kRun, width_ - d),
-                     add);
-    }
-
-    Floats fades[wide];
-    for (int j = 0; j < wide; ++j, r += kLanes) {
-      for (int64_t i = std::max<int64_t>(-first_node, 0); i < count; ++i) {
-        const int node = first_node + i;
-        const Ints hidden = (load(ancestors_[node / 32] + r) >> node % 32 & 1) == 0;
-        store(scores + at(i, j), hidden ? splat(-kInfinity) : load(scores + at(i, j)));
-      }
-      Floats peak = load(peaks_ + r), total = {};
-      for (int i = 0; i < count; ++i) peak = max(load(scores + at(i, j)), peak);
-      for (int i = 0; i < count; ++i) {
-        const Floats weights = exp(load(scores + at(i, j)) - peak);
-        store(scores + at(i, j), weights), total += weights;
-      }
-      fades[j] = exp(load(peaks_ + r) - peak);
-      store(peaks_ + r, peak), store(totals_ + r, fma(load(totals_ + r), fades[j], total));
-    }
-    multiply<wide>({values.data, 1, values.row_step}, scores, width_, count,
-                   [&](int d, int j, Floats sum) {
-                     store(sums + at(d, j), fma(load(sums + at(d, j)), fades[j], sum));
-                   });
-  }
-
-  const int width_, step_;
-  Buffer<float> memory_;
-  float *const keys_, *const values_, *const queries_, *const sums_;
-  alignas(64) float scores_[kKeys * kTile], peaks_[kRows], totals_[kRows];
-  alignas(64) int32_t ancestors_[kMaxNodes / 32][kRows];
+  const int width_;
+  const int step_;
+  Entries keys_;
+  Entries values_;
+  const Buffer<float> queries_;  // [kRows,step_]
+  const Buffer<float> sums_;     // the same
+  std::vector<float> scores_;    // [rows,positions]
+  View views_[kRows];
 };
 
 void tree_attention(const TreeAttention& a) {
   require(a.width <= kMaxWidth && a.nodes <= kMaxNodes, "the head or the tree is too large");
-  const int64_t heads = a.k.size(1), rows = a.queries * a.group, parts = (rows + kRows - 1) / kRows;
+  const int64_t heads = a.k.size(1);
+  const int64_t rows = a.queries * a.group;
+  const int64_t parts = (rows + kRows - 1) / kRows;
   const int64_t slots = Slots(a.k, a.pages, 0).count();
   const int64_t work = slots * a.width * (1 + std::min<int64_t>(rows, kRows)) / 8;
   parallel_for(a.q.size(0) * heads * parts, work, [&](int64_t begin, int64_t end) {

@@ -1,21 +1,30 @@
 // A Llama block over a tree's nodes: the nine operations that a model would call, in one call.
 #include <initializer_list>
 
-#include "runtime/operation.h"
+#include "panels.h"
 
 namespace lantern {
 namespace {
 
 struct Product {
-  Tensor weight, bias;  // [outputs,inputs], and [outputs] or None
+  Tensor weight;  // [outputs,inputs], or a packed weight's panels
+  Tensor scales;  // an int16 weight's, or None
+  Tensor bias;    // [outputs] or None
 };
 
 struct Block : Named {
-  Tensor x = get("x"), change = get("change");  // [R,M,width]; `change` may be None
-  Tensor new_x = get("new_x"), new_change = get("new_change");
-  Tensor attention_norm = get("attention_norm"), ffn_norm = get("ffn_norm");  // the first or None
-  Product qkv{get("qkv"), get("qkv_bias")}, out{get("out"), get("out_bias")};
-  Product gate_up{get("gate_up"), get("gate_up_bias")}, down{get("down"), get("down_bias")};
+  Tensor x = get("x");            // [R,M,width]
+  Tensor change = get("change");  // the same, or None
+  Tensor new_x = get("new_x");
+  Tensor new_change = get("new_change");
+  Tensor attention_norm = get("attention_norm");  // [width] or None
+  Tensor ffn_norm = get("ffn_norm");
+  Product qkv{get("qkv"), get("qkv_scales"), get("qkv_bias")};
+  Product out{get("out"), get("out_scales"), get("out_bias")};
+  Product gate_up{get("gate_up"), get("gate_up_scales"), get("gate_up_bias")};
+  Product down{get("down"), get("down_scales"), get("down_bias")};
+  int64_t mixed_width = integer("mixed_width");  // of attention's output
+  int64_t inner = integer("inner");
   Tensor cache = get("cache");
   int64_t layer = integer("layer");
 
@@ -29,19 +38,25 @@ using Sizes = std::initializer_list<int64_t>;
 class Scratch : public Tensor {
  public:
   Scratch(const Tensor& like, Sizes shape) : Tensor(like), memory_(lay_out(shape) * item_size()) {
-    data = memory_, sizes = sizes_, strides = strides_;
+    data = memory_;
+    sizes = sizes_;
+    strides = strides_;
   }
 
  private:
   int64_t lay_out(Sizes shape) {
     int64_t count = 1;
     ndim = shape.size();
-    for (int dim = ndim - 1; dim >= 0; --dim)
-      sizes_[dim] = shape.begin()[dim], strides_[dim] = count, count *= sizes_[dim];
+    for (int dim = ndim - 1; dim >= 0; --dim) {
+      sizes_[dim] = shape.begin()[dim];
+      strides_[dim] = count;
+      count *= sizes_[dim];
+    }
     return count;
   }
 
-  int64_t sizes_[4], strides_[4];
+  int64_t sizes_[4];
+  int64_t strides_[4];
   Buffer<char> memory_;
 };
 
@@ -58,18 +73,30 @@ bool is(const Tensor& tensor, Sizes shape) {
 bool none_or(const Tensor& tensor, Sizes shape) { return !tensor || is(tensor, shape); }
 
 bool is(const Product& product, int64_t outputs, int64_t inputs) {
-  return is(product.weight, {outputs, inputs}) && none_or(product.bias, {outputs});
+  const bool plain = !product.scales && is(product.weight, {outputs, inputs});
+  return (plain || is_packed(product.weight, product.scales, outputs, inputs)) &&
+         none_or(product.bias, {outputs});
 }
 
 void linear(const Tensor& x, const Product& product, const Tensor& out) {
-  call("linear", {{"x", x}, {"weight", product.weight}, {"bias", product.bias}, {"out", out}});
+  const auto& [weight, scales, bias] = product;
+  if (weight.ndim == 2) {
+    call("linear", {{"x", x}, {"weight", weight}, {"bias", bias}, {"out", out}});
+  } else {
+    call("packed_linear",
+         {{"x", x}, {"panels", weight}, {"scales", scales}, {"bias", bias}, {"out", out}});
+  }
 }
 
 void block(const Block& a) {
-  require(a.x.ndim == 3 && a.out.weight.ndim == 2 && a.down.weight.ndim == 2, "a rank is wrong");
-  const int64_t rows = a.x.size(0), count = a.x.size(1), width = a.x.size(2);
-  const int64_t kv_heads = a.cache.size(3), head = a.cache.size(5);
-  const int64_t heads = a.out.weight.size(1) / head, inner = a.down.weight.size(1);
+  require(a.x.ndim == 3, "x must have three dimensions");
+  const int64_t rows = a.x.size(0);
+  const int64_t count = a.x.size(1);
+  const int64_t width = a.x.size(2);
+  const int64_t kv_heads = a.cache.size(3);
+  const int64_t head = a.cache.size(5);
+  const int64_t heads = a.mixed_width / head;
+  const int64_t inner = a.inner;
   const int64_t columns = (heads + 2 * kv_heads) * head;
   require(rows == a.cache.size(2) && count <= a.get("depth").size(-1) && a.layer >= 0 &&
               a.layer < a.cache.size(0) && none_or(a.change, {rows, count, width}),
@@ -78,14 +105,15 @@ void block(const Block& a) {
     return !a.get("q_weight") ||
            (is(a.get(weight), {heads, head}) && is(a.get(bias), {heads, head}));
   };
-  require(heads > 0 && heads % kv_heads == 0 && is(a.qkv, columns, width) &&
-              is(a.out, width, heads * head) && is(a.gate_up, 2 * inner, width) &&
-              is(a.down, width, inner) && none_or(a.attention_norm, {width}) &&
-              is(a.ffn_norm, {width}) && head_norm("q_weight", "q_bias", heads) &&
-              head_norm("k_weight", "k_bias", kv_heads),
+  require(heads > 0 && heads % kv_heads == 0 && heads * head == a.mixed_width &&
+              is(a.qkv, columns, width) && is(a.out, width, heads * head) &&
+              is(a.gate_up, 2 * inner, width) && is(a.down, width, inner) &&
+              none_or(a.attention_norm, {width}) && is(a.ffn_norm, {width}) &&
+              head_norm("q_weight", "q_bias", heads) && head_norm("k_weight", "k_bias", kv_heads),
           "the weights do not fit the inputs or the cache");
 
-  const Scratch sum(a.x, {rows, count, width}), normed(a.x, {rows, count, width});
+  const Scratch sum(a.x, {rows, count, width});
+  const Scratch normed(a.x, {rows, count, width});
   const auto add_norm = [&](Tensor x, Tensor change, Tensor weight, Tensor total) {
     call("add_norm", {{"x", x},
                       {"change", change},
@@ -97,7 +125,8 @@ void block(const Block& a) {
   require(a.attention_norm || !a.change, "a block with no first norm takes no change");
   if (a.attention_norm) add_norm(a.x, a.change, a.attention_norm, sum);
   {
-    const Scratch qkv(a.x, {rows, count, columns}), q(a.x, {rows, heads, count, head});
+    const Scratch qkv(a.x, {rows, count, columns});
+    const Scratch q(a.x, {rows, heads, count, head});
     const Scratch mixed(a.x, {rows, count, heads, head});
     linear(a.attention_norm ? normed : a.x, a.qkv, qkv);
     call("rotate_and_store", {{"qkv", qkv},
@@ -123,13 +152,15 @@ void block(const Block& a) {
                             a.same("pages"),
                             a.same("start"),
                             a.same("ancestors")});
-    Tensor flat =
-        mixed;  // `linear` counts a contiguous input's rows, and reads no more of its shape
+    const int64_t flat_sizes[] = {rows, count, heads * head};
+    Tensor flat = mixed;  // a product reads no strides of its contiguous input
+    flat.sizes = flat_sizes;
     flat.ndim = 3;
     linear(flat, a.out, a.new_change);
   }
   add_norm(a.change ? sum : a.x, a.new_change, a.ffn_norm, a.new_x);
-  const Scratch both(a.x, {rows, count, 2 * inner}), gated(a.x, {rows, count, inner});
+  const Scratch both(a.x, {rows, count, 2 * inner});
+  const Scratch gated(a.x, {rows, count, inner});
   linear(normed, a.gate_up, both);
   call("swiglu", {{"x", both}, {"out", gated}});
   linear(gated, a.down, a.new_change);

@@ -1,4 +1,4 @@
-// A Llama block's norm and activation. Every tensor is contiguous, and all have one dtype.
+// Norms and activations. Every tensor is contiguous, and all have one dtype.
 #include <cmath>
 
 #include "runtime/operation.h"
@@ -68,7 +68,29 @@ void swiglu(const SwiGlu& a) {
   });
 }
 
+struct Gelu : Named {
+  Tensor x = get("x");      // [...,width]
+  Tensor out = get("out");  // the same
+  bool tanh = integer("tanh");
+};
+
+// PyTorch's own takes another formula at the end of each thread's share, so its bits follow the
+// batch.
+void gelu(const Gelu& a) {
+  const int64_t width = a.x.size(-1);
+  for_each_row(a.x, [&](auto type, int64_t row) {
+    using T = decltype(type);
+    for (int64_t i = row * width; i < (row + 1) * width; ++i) {
+      const float x = to_float(a.x.pointer<T>()[i]);
+      const float step =
+          a.tanh ? std::tanh(0.79788456f * (x + 0.044715f * x * x * x)) : std::erf(0.70710678f * x);
+      a.out.pointer<T>()[i] = from_float<T>(0.5f * x * (1 + step));
+    }
+  });
+}
+
 LANTERN_OPERATION(add_norm);
+LANTERN_OPERATION(gelu);
 LANTERN_OPERATION(swiglu);
 
 }  // namespace

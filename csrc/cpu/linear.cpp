@@ -1,10 +1,11 @@
-// x @ weight.T for few rows, where the time goes in reading the weights once.
+// x @ weight.T for few rows and a weight that is not packed, where the time goes in reading the
+// weights once.
 //
-// Weights are read as torch stores them, so there is no packed copy to hold or to keep fresh. Each
-// output is a dot product along the lanes, in fp32, in an order that depends only on the width:
-// a row's result is the same whatever rows come with it, and on any number of threads.
+// Each output is a dot product along the lanes, in fp32, in an order that depends only on the
+// width: a row's result is the same whatever rows come with it, and on any number of threads.
 #include <array>
 
+#include "product.h"
 #include "runtime/operation.h"
 
 namespace lantern {
@@ -14,7 +15,7 @@ struct Linear : Named {
   Tensor x = get("x");            // [...,K], contiguous
   Tensor weight = get("weight");  // [N,K], with contiguous rows
   Tensor bias = get("bias");      // [N] or None
-  Tensor out = get("out");        // [...,N], contiguous
+  Tensor out = get("out");        // [...,N], contiguous, in fp32 or as `x`
 };
 
 constexpr int kRows = 4;            // a tile, whose sums stay in registers
@@ -34,14 +35,6 @@ constexpr int tile_columns(int) { return 4; }
 constexpr int tile_columns(int rows) { return rows > 2 ? 2 : 4; }
 #endif
 
-// Without this, x86 compilers load a vector again for each product that it is in.
-inline Floats in_register(Floats x) {
-#if defined(LANTERN_AVX2) || defined(LANTERN_AVX512)
-  asm("" : "+v"(x));
-#endif
-  return x;
-}
-
 // One of a step's two vectors. bf16 widens most cheaply into its even and its odd elements.
 template <class T>
 inline Floats load_half(const T* step, int half) {
@@ -51,24 +44,6 @@ inline Floats load_half(const T* step, int half) {
   } else {
     return load(step + half * kLanes);
   }
-}
-
-typedef float Quad __attribute__((vector_size(16)));
-
-inline Quad fold(Floats x) {
-  Quad parts[kLanes / 4];
-  std::memcpy(parts, &x, sizeof x);
-  for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
-  return parts[0];
-}
-
-// The totals of four vectors.
-inline void store_totals(float* to, const Floats* x) {
-  const Quad a = fold(x[0]), b = fold(x[1]), c = fold(x[2]), d = fold(x[3]);
-  const Quad ab = Quad{a[0], b[0], a[1], b[1]} + Quad{a[2], b[2], a[3], b[3]};
-  const Quad cd = Quad{c[0], d[0], c[1], d[1]} + Quad{c[2], d[2], c[3], d[3]};
-  const Quad totals = Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
-  std::memcpy(to, &totals, sizeof totals);
 }
 
 // A tile prefetches from each stream in turn, once for each line of weights that it reads. It
@@ -168,8 +143,8 @@ void store_runs(const float* sums, const float* bias, T* row, int64_t first, int
   }
 }
 
-template <class T>
-void multiply_block(const Linear& a, const T* x, int rows, T* out) {
+template <class T, class Out>
+void multiply_block(const Linear& a, const T* x, int rows, Out* out) {
   const int64_t columns = a.weight.size(0), width = a.weight.size(1), stride = a.weight.stride(0);
   const int64_t padded = round_up(width, kStep), vectors = padded / kLanes;
   const int tiles = (rows + kRows - 1) / kRows;
@@ -216,8 +191,13 @@ void linear(const Linear& a) {
   with_float_type(a.x.dtype, [&](auto type) {
     using T = decltype(type);
     for (int64_t row = 0; row < rows; row += kBlock) {
-      multiply_block(a, a.x.pointer<T>() + row * width, std::min<int64_t>(kBlock, rows - row),
-                     a.out.pointer<T>() + row * columns);
+      const T* x = a.x.pointer<T>() + row * width;
+      const int count = std::min<int64_t>(kBlock, rows - row);
+      if (a.out.dtype == kFloat32) {
+        multiply_block(a, x, count, a.out.pointer<float>() + row * columns);
+      } else {
+        multiply_block(a, x, count, a.out.pointer<T>() + row * columns);
+      }
     }
   });
 }

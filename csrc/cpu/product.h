@@ -1,4 +1,5 @@
-// A small matrix product whose right side is a panel: `wide` vectors a row, and contiguous.
+// Pieces of matrix products: a transpose, sums across lanes, and a small product whose right side
+// is a panel of `wide` vectors a row.
 #pragma once
 
 #include "runtime/vector.h"
@@ -30,6 +31,27 @@ inline void transpose(const float* from, int64_t from_step, float* to, int64_t t
   for (int i = 0; i < kLanes; ++i)
     store(to + i * to_step, gather(from + i, lane_ids() * int(from_step)));
 #endif
+}
+
+typedef float Quad __attribute__((vector_size(16)));
+
+inline Quad fold(Floats x) {
+  Quad parts[kLanes / 4];
+  std::memcpy(parts, &x, sizeof x);
+  for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
+  return parts[0];
+}
+
+// The totals of four vectors. Each is summed in the same order.
+inline void store_totals(float* to, const Floats* x) {
+  const Quad a = fold(x[0]);
+  const Quad b = fold(x[1]);
+  const Quad c = fold(x[2]);
+  const Quad d = fold(x[3]);
+  const Quad ab = Quad{a[0], b[0], a[1], b[1]} + Quad{a[2], b[2], a[3], b[3]};
+  const Quad cd = Quad{c[0], d[0], c[1], d[1]} + Quad{c[2], d[2], c[3], d[3]};
+  const Quad totals = Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
+  std::memcpy(to, &totals, sizeof totals);
 }
 
 // `rows` by `wide` sums stay in registers.
@@ -66,13 +88,6 @@ inline void multiply(Matrix left, const float* panel, int rows, int inner, const
     multiply_tile<tall, wide>(left, panel, inner, i, term, finish);
   if (i + 4 <= rows) multiply_tile<4, wide>(left, panel, inner, i, term, finish), i += 4;
   for (; i < rows; ++i) multiply_tile<1, wide>(left, panel, inner, i, term, finish);
-}
-
-template <int wide, class Finish>
-inline void multiply(Matrix left, const float* panel, int rows, int inner, const Finish& finish) {
-  const auto term = [](Floats a, Floats b, Floats sum) { return fma(a, b, sum); };
-  // 16 registers hold the sums and their operands.
-  multiply<wide, wide == 1 ? 8 : 6>(left, panel, rows, inner, term, finish);
 }
 
 }  // namespace lantern

@@ -17,7 +17,9 @@ OPERATIONS = {
     "verify",
     # A model's layers.
     "add_norm",
+    "gelu",
     "linear",
+    "packed_linear",
     "rotate_and_store",
     "swiglu",
     # Shared noise.

@@ -1,18 +1,28 @@
 """Launches csrc/cpu/block.cpp."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..reference.rotation import Positions
+from ..reference.rotation import HeadNorms, Positions
 from .extension import native
+
+
+class Product(NamedTuple):
+    weight: Tensor  # [N,K], or a packed weight's panels
+    scales: Tensor | None
+    bias: Tensor | None
+    inputs: int  # K
 
 
 def block(
     x: Tensor,
     change: Tensor | None,
-    weights: Sequence[Tensor | None],
+    gains: tuple[Tensor | None, Tensor],
+    products: Sequence[Product],
+    head_norms: HeadNorms,
     eps: float,
     cache: Tensor,
     layer: int,
@@ -20,16 +30,39 @@ def block(
     ancestors: Tensor,
     start: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """ops/block.py gives the order of `weights`. They, `x` and `change` are contiguous."""
-    w, (root, depth, shift, rates, scale, grid) = weights, positions
-    new_x, new_change = torch.empty_like(x), torch.empty_like(x)
+    """`x`, `change` and every weight are contiguous."""
+    qkv, out, gate_up, down = products
+    new_x = torch.empty_like(x)
+    new_change = torch.empty_like(x)
     native.block(
-        x=x, change=change, new_x=new_x, new_change=new_change, eps=eps,
-        attention_norm=w[0], ffn_norm=w[1], qkv=w[2], qkv_bias=w[3], out=w[4], out_bias=w[5],
-        gate_up=w[6], gate_up_bias=w[7], down=w[8], down_bias=w[9],
-        q_weight=w[10], q_bias=w[11], k_weight=w[12], k_bias=w[13],
-        cache=cache, layer=layer, root=root, depth=depth, shift=shift, rates=rates, scale=scale,
-        grid=grid, ancestors=ancestors, start=start, pages=None,
+        positions,
+        head_norms,
+        x=x,
+        change=change,
+        new_x=new_x,
+        new_change=new_change,
+        attention_norm=gains[0],
+        ffn_norm=gains[1],
+        eps=eps,
+        qkv=qkv.weight,
+        qkv_scales=qkv.scales,
+        qkv_bias=qkv.bias,
+        out=out.weight,
+        out_scales=out.scales,
+        out_bias=out.bias,
+        gate_up=gate_up.weight,
+        gate_up_scales=gate_up.scales,
+        gate_up_bias=gate_up.bias,
+        down=down.weight,
+        down_scales=down.scales,
+        down_bias=down.bias,
+        mixed_width=out.inputs,
+        inner=down.inputs,
+        cache=cache,
+        layer=layer,
+        ancestors=ancestors,
+        start=start,
+        pages=None,
         attention_scale=cache.shape[5] ** -0.5,
-    )  # fmt: skip
+    )
     return new_x, new_change

@@ -6,18 +6,21 @@ from torch import Tensor
 from .extension import native
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = x.new_empty(*x.shape[:-1], weight.shape[0])
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool) -> Tensor:
+    out = x.new_empty(*x.shape[:-1], len(weight), dtype=torch.float32 if in_float32 else x.dtype)
     weight = weight if weight.stride(1) == 1 else weight.contiguous()
     native.linear(x=x.contiguous(), weight=weight, bias=bias, out=out)
     return out
 
 
 def add_norm(x: Tensor, change: Tensor | None, weight: Tensor, eps: float) -> list[Tensor]:
-    x, weight, total = x.contiguous(), weight.contiguous(), None
+    x = x.contiguous()
+    weight = weight.contiguous()
+    total = None
     normed = torch.empty_like(x)
     if change is not None:
-        change, total = change.contiguous(), torch.empty_like(x)
+        change = change.contiguous()
+        total = torch.empty_like(x)
     native.add_norm(x=x, change=change, weight=weight, eps=eps, normed=normed, total=total)
     return [normed] if total is None else [normed, total]
 
@@ -26,4 +29,11 @@ def swiglu(x: Tensor) -> Tensor:
     *rows, columns = x.shape
     out = x.new_empty(*rows, columns // 2)
     native.swiglu(x=x.contiguous(), out=out)
+    return out
+
+
+def gelu(x: Tensor, tanh: bool) -> Tensor:
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    native.gelu(x=x, out=out, tanh=tanh)
     return out

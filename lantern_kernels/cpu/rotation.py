@@ -9,10 +9,6 @@ from .extension import native
 def rotate_and_store(
     qkv: Tensor, cache: Tensor, layer: int, positions: Positions, norms: HeadNorms
 ) -> Tensor:
-    q, (root, depth, shift, rates, scale, grid) = empty_queries(qkv, cache), positions
-    native.rotate_and_store(
-        qkv=qkv, q=q, cache=cache, layer=layer,
-        root=root, depth=depth, shift=shift, rates=rates, scale=scale, grid=grid,
-        q_weight=norms.q_weight, q_bias=norms.q_bias, k_weight=norms.k_weight, k_bias=norms.k_bias,
-    )  # fmt: skip
+    q = empty_queries(qkv, cache)
+    native.rotate_and_store(positions, norms, qkv=qkv, q=q, cache=cache, layer=layer)
     return q

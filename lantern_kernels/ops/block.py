@@ -1,37 +1,73 @@
-"""A whole Llama block in one call, on a CPU. Private: lantern_decode's models use it.
+"""A whole Llama block in one call, on a CPU.
 
 It runs the kernels of the block's nine operations, and so gives the same bits. What it saves is
 Python's time between them, which is most of a small model's step.
 """
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..core import checks
 from ..core.mode import may_read
-from ..cpu.block import block
+from ..cpu.block import Product, block
 from ..dispatch import backends
-from .layers import PLAIN_TYPES, left_to_torch
-from .rotation import Rotation
+from ..reference.rotation import HeadNorms
+from .layers import PLAIN_TYPES, check_eps, check_floats
+from .packing import PackedWeight
+from .rotation import NO_NORMS, Rotation
 from .tree import Tree
 
 
+class BlockWeights(NamedTuple):
+    """A Llama block of H query heads and Hkv key heads, each of D columns.
+
+    Each product is the weight and the bias that `linear` takes.
+
+    Attributes:
+        attention_norm, ffn_norm: [width], the RMS norms' gains. The first may be None.
+        qkv: [(H+2*Hkv)*D,width].
+        out: [width,H*D].
+        gate_up: [2*inner,width].
+        down: [width,inner].
+    """
+
+    attention_norm: Tensor | None
+    ffn_norm: Tensor
+    qkv: tuple[Tensor | PackedWeight, Tensor | None]
+    out: tuple[Tensor | PackedWeight, Tensor | None]
+    gate_up: tuple[Tensor | PackedWeight, Tensor | None]
+    down: tuple[Tensor | PackedWeight, Tensor | None]
+    head_norms: HeadNorms | None = None
+
+
 class WholeBlocks:
-    """One pass over the last nodes of `tree`, with `tree_attention`'s `start` [R]."""
+    """One pass over the last M nodes of `tree`, a call for each block. Only a CPU has it.
+
+    Args:
+        cache: [layers,2,R,Hkv,S,D].
+        start: [R], as `tree_attention` takes it.
+    """
 
     def __init__(self, rotation: Rotation, cache: Tensor, tree: Tree, start: Tensor) -> None:
-        rows, device = rotation.rows, rotation.device
+        for name, value, kind in (("rotation", rotation, Rotation), ("tree", tree, Tree)):
+            if not isinstance(value, kind):
+                raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+        rows = rotation.rows
+        device = rotation.device
+        backends.choose("linear", "cpu", device)
         checks.tensor("cache", cache, checks.FLOATS, layout="[layers,2,R,Hkv,S,D]")
         layers, _, _, kv_heads, slots, _ = cache.shape
         shape = (layers, 2, rows, max(kv_heads, 1), slots, rotation.width)
         checks.tensor("cache", cache, checks.FLOATS, shape, device)
         checks.tensor("start", start, checks.INDICES, (rows,), device)
-        ancestors = tree._serve("tree", rows, device).ancestors.expand(rows, -1, -1)
-        if rotation.nodes != ancestors.shape[1]:
+        self._ancestors = tree._serve("tree", rows, device).ancestors.expand(rows, -1, -1)
+        if rotation.nodes != self._ancestors.shape[1]:
             raise ValueError(f"the rotation has {rotation.nodes} nodes, and the tree {tree}")
-        self.cache, self.shared = cache, (rotation.positions, ancestors, start)
+        self._cache = cache
+        self._positions = rotation.positions
+        self._start = start
 
     @staticmethod
     def serve(x: Tensor) -> bool:
@@ -41,27 +77,48 @@ class WholeBlocks:
             and may_read(x)  # a tracer must see the operations
             and not torch.is_grad_enabled()
             and x.dtype in checks.FLOATS
-            and not left_to_torch(x)
             and backends.choose("linear", "auto", x.device) == "cpu"
         )
 
     def __call__(
-        self,
-        x: Tensor,
-        change: Tensor | None,
-        weights: Sequence[Tensor | None],
-        eps: float,
-        layer: int,
+        self, x: Tensor, change: Tensor | None, weights: BlockWeights, eps: float, layer: int
     ) -> tuple[Tensor, Tensor] | None:
-        """The new x and change, or None if some tensor needs the operations one at a time.
+        """The block's output for the input x + change, again as x and change, each [R,M,width].
 
-        `weights` are the two RMS norms' gains; a weight and a bias each for the products qkv, out,
-        gate_up and down; and the four `HeadNorms`. What the block lacks is None.
+        Returns None if a tensor needs the operations one at a time: it is not contiguous, is a
+        subclass, or differs from the cache in dtype. Shapes that do not fit raise ValueError.
         """
-        x, dtype = x.contiguous(), self.cache.dtype
-        for tensor in (x, change, *weights):
+        check_floats("x", x)
+        check_eps(eps)
+        if not isinstance(weights, BlockWeights):
+            raise TypeError(f"weights must be BlockWeights, not {type(weights).__name__}")
+        x = x.contiguous()
+        norms = weights.head_norms or NO_NORMS
+        floats = [x, change, weights.attention_norm, weights.ffn_norm, *norms]
+        products = []
+        for weight, bias in weights[2:6]:
+            panels, scales = weight[:2] if isinstance(weight, PackedWeight) else (weight, None)
+            floats += (panels if scales is None else scales, bias)
+            products.append(Product(panels, scales, bias, weight.shape[-1]))
+        dtype = self._cache.dtype
+        for tensor in floats:
             if tensor is not None and not (
                 type(tensor) in PLAIN_TYPES and tensor.dtype == dtype and tensor.is_contiguous()
             ):
                 return None
-        return block(x, change, weights, eps, self.cache, layer, *self.shared)
+        try:
+            return block(
+                x,
+                change,
+                (weights.attention_norm, weights.ffn_norm),
+                products,
+                norms,
+                eps,
+                self._cache,
+                checks.integer("layer", layer, 0),
+                self._positions,
+                self._ancestors,
+                self._start,
+            )
+        except RuntimeError as error:  # the kernel compares the shapes, far sooner than Python can
+            raise ValueError(str(error)) from None

@@ -1,42 +1,60 @@
-"""A Llama block's products, norms and activation. Private: lantern_decode's models use them.
+"""A model's products, norms and activations.
 
-They run hundreds of times a step, so they check only what keeps a kernel inside its tensors.
+They run hundreds of times a step, so their checks are few comparisons on the way to a kernel.
 """
-
-import sys
 
 import torch
 from torch import Tensor, nn
 
 from ..core import checks
-from ..dispatch import library
+from ..dispatch import backends, library
 from ..reference import layers as reference
+from ..reference import packing
+from .packing import PackedWeight
 
 _linear = library.define(reference.linear, reference.linear)
+_packed_linear = library.define(packing.packed_linear, packing.packed_linear)
 _add_norm = library.define(reference.add_norm, reference.add_norm)
 _swiglu = library.define(reference.swiglu, reference.swiglu)
+_gelu = library.define(reference.gelu, reference.gelu)
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
-_FEW_ROWS = 32
 
 
-def _matrix_dtypes() -> frozenset[torch.dtype]:
-    """The dtypes for which PyTorch may use matrix instructions of this CPU, which ours does not."""
-    has = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    features = {
-        torch.bfloat16: has.get("amx_bf16") or has.get("avx512_bf16") or has.get("bf16"),
-        torch.float16: has.get("amx_fp16"),
-        torch.float32: sys.platform == "darwin",  # through Accelerate
-    }
-    return frozenset(dtype for dtype, found in features.items() if found)
+def is_batch_invariant(device: torch.device | str) -> bool:
+    """Whether on `device` a row's result is the same, bit for bit, in any batch and on any threads.
+
+    That holds for this module's operations and for `tree_attention`, in any tree, where the `cpu`
+    back end runs them: on a CPU with the extension built, for calls that need no gradient.
+    """
+    return backends.why_not("cpu", torch.device(device)) is None
 
 
-_MATRIX_DTYPES = _matrix_dtypes()
+def check_floats(name: str, value: object, columns: int | None = None) -> None:
+    """A floating-point tensor [...,columns]."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if not value.dtype.is_floating_point:
+        raise TypeError(f"{name} must be floating-point, not {value.dtype}")
+    shape = value.shape
+    if not shape or (columns is not None and shape[-1] != columns):
+        wanted = "width" if columns is None else columns
+        raise ValueError(f"{name} must have shape [...,{wanted}], not {list(shape)}")
 
 
-def left_to_torch(x: Tensor) -> bool:
-    """Whether products of `x` have rows enough for this CPU's matrix instructions to pay."""
-    return x.dtype in _MATRIX_DTYPES and x.numel() > _FEW_ROWS * x.shape[-1]
+def check_shape(name: str, value: object, shape: tuple[int, ...]) -> None:
+    """A floating-point tensor of this shape."""
+    if not (isinstance(value, Tensor) and value.shape == shape and value.dtype.is_floating_point):
+        check_floats(name, value)
+        assert isinstance(value, Tensor)
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(value.shape)}")
+
+
+def check_eps(eps: float) -> None:
+    if not isinstance(eps, (float, int)):
+        raise TypeError(f"eps must be a number, not {type(eps).__name__}")
+    if not 0 <= eps <= checks.MAX_FLOAT:
+        raise ValueError(f"eps must be finite and at least 0, not {eps}")
 
 
 def needs_torch(backend: str, x: Tensor, *others: Tensor | None) -> bool:
@@ -45,7 +63,9 @@ def needs_torch(backend: str, x: Tensor, *others: Tensor | None) -> bool:
     That is a gradient, mixed dtypes as under autocast, float64, or a tensor subclass such as a
     quantized weight. Tensors on two devices go there too, for PyTorch to refuse.
     """
-    dtype, device, grad = x.dtype, x.device, torch.is_grad_enabled()
+    dtype = x.dtype
+    device = x.device
+    grad = torch.is_grad_enabled()
     for tensor in (x, *others):
         if tensor is not None and (
             tensor.dtype != dtype
@@ -57,46 +77,94 @@ def needs_torch(backend: str, x: Tensor, *others: Tensor | None) -> bool:
     else:
         if dtype in checks.FLOATS:
             return False
-    if backend not in ("auto", "reference"):
+    if backend in backends.FUSED:
         raise RuntimeError(
             f"the {backend} back end takes plain tensors of one device and one dtype of at most 32 "
             "bits, and has no gradient; pass backend='auto'"
         )
+    if backend not in ("auto", "reference"):
+        raise ValueError(f"backend must be 'auto' or one of {backends.NAMES}, not {backend!r}")
     return True
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
-    """`F.linear` for `x` [...,K] and `weight` [N,K].
+def _only_torch(x: Tensor, backend: str) -> bool:
+    """For an operation that has a kernel on a CPU alone."""
+    return not x.is_cpu and backend == "auto"
 
-    Only a CPU has a kernel. Where it has matrix instructions, `auto` leaves them the products of
-    more than 32 rows, for which arithmetic is the limit.
+
+def linear(
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """`F.linear`: [...,N] from `x` [...,K], `weight` [N,K] and `bias` [N].
+
+    Only a CPU has kernels, and there a weight from `pack` is the faster. A call that needs a
+    gradient is PyTorch's, with the weight unpacked.
+
+    Args:
+        out_dtype: `torch.float32` keeps the sums of a 16-bit product as they are, which a model's
+            head should. By default they are rounded to the dtype of `x`.
     """
-    if not x.is_cpu or needs_torch(backend, x, weight, bias):
-        return reference.linear(x, weight, bias)
+    if not isinstance(weight, PackedWeight):
+        check_floats("weight", weight)
+        if weight.ndim != 2:
+            raise ValueError(f"weight must have shape [N,K], not {list(weight.shape)}")
     outputs, inputs = weight.shape
-    if x.shape[-1] != inputs or (bias is not None and bias.shape != (outputs,)):
-        raise ValueError(f"x {list(x.shape)} or bias does not fit weight {list(weight.shape)}")
-    if backend == "auto" and left_to_torch(x):
-        backend = "reference"
-    return _linear(x, weight, bias, backend)
+    check_floats("x", x, inputs)
+    if bias is not None:
+        check_shape("bias", bias, (outputs,))
+    in_float32 = out_dtype is not None
+    if in_float32 and out_dtype != torch.float32:
+        raise TypeError(f"out_dtype must be None or torch.float32, not {out_dtype}")
+
+    if isinstance(weight, PackedWeight):
+        panels, scales, _ = weight
+        arguments = (x, panels, scales, bias, outputs, in_float32)
+        if needs_torch(backend, x, panels if scales is None else scales, bias):
+            return packing.packed_linear(*arguments)
+        return _packed_linear(*arguments, backend)
+    if _only_torch(x, backend) or needs_torch(backend, x, weight, bias):
+        return reference.linear(x, weight, bias, in_float32)
+    return _linear(x, weight, bias, in_float32, backend)
 
 
 def add_norm(
-    x: Tensor, change: Tensor | None, weight: Tensor, eps: float, backend: str = "auto"
+    x: Tensor, change: Tensor | None, weight: Tensor, eps: float, *, backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
-    """x + change, and its RMS norm times `weight`. Each is [...,width]; None is no change."""
+    """x + change, and its RMS norm times `weight` [width].
+
+    `x`, `change` and both results are [...,width]. A `change` of None adds nothing.
+    """
+    check_floats("x", x)
     shape = x.shape
-    if weight.shape != shape[-1:] or (change is not None and change.shape != shape):
-        raise ValueError(f"change or weight does not fit x {list(shape)}")
+    check_shape("weight", weight, shape[-1:])
+    if change is not None:
+        check_shape("change", change, shape)
+    check_eps(eps)
     if needs_torch(backend, x, change, weight):
         out = reference.add_norm(x, change, weight, eps)
     else:
-        out = _add_norm(x, change, weight, eps, backend)
+        out = _add_norm(x, change, weight, float(eps), backend)
     return x if change is None else out[1], out[0]
 
 
-def swiglu(x: Tensor, backend: str = "auto") -> Tensor:
+def swiglu(x: Tensor, *, backend: str = "auto") -> Tensor:
     """silu(gate) * up [...,inner], where `x` [...,2*inner] holds gate and then up."""
+    check_floats("x", x)
     if x.shape[-1] % 2:
         raise ValueError(f"x must have an even number of columns, not {x.shape[-1]}")
     return reference.swiglu(x) if needs_torch(backend, x) else _swiglu(x, backend)
+
+
+def gelu(x: Tensor, *, approximate: str = "none", backend: str = "auto") -> Tensor:
+    """`F.gelu` of `x` [...,width]. Only a CPU has a kernel, whose bits do not follow the batch."""
+    check_floats("x", x)
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    if _only_torch(x, backend) or needs_torch(backend, x):
+        return reference.gelu(x, approximate == "tanh")
+    return _gelu(x, approximate == "tanh", backend)

@@ -1,4 +1,4 @@
-"""Rotary embedding with both cache writes. Private: lantern_decode's models use it."""
+"""Rotary embedding with both cache writes."""
 
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ from ..core import checks
 from ..dispatch import library
 from ..reference import rotation as reference
 from ..reference.rotation import HeadNorms, Positions
-from .layers import needs_torch
+from .layers import check_floats, check_shape, needs_torch
 
 __all__ = ["HeadNorms", "Rotary", "Rotation"]
 
-_NO_NORMS = HeadNorms()
+NO_NORMS = HeadNorms()
 _call = library.define(reference.rotate_and_store, reference.empty_queries, mutates=("cache",))
 
 
@@ -44,20 +44,27 @@ class Rotation:
     def __init__(
         self, rotary: Rotary, shift: Tensor, root: Tensor | None = None, depth: Tensor | None = None
     ) -> None:
+        if not isinstance(rotary, Rotary):
+            raise TypeError(f"rotary must be a Rotary, not {type(rotary).__name__}")
         rates, scale, grid = rotary
+        index = (torch.int64,)
         checks.tensor("rates", rates, (torch.float32,), layout="[D/2]")
-        device, index = rates.device, (torch.int64,)
-        checks.tensor("shift", shift, index, None, device, layout="[R]")
-        self.rows, self.width, self.device = shift.shape[0], 2 * rates.shape[0], device
         checks.size("rates", "pairs", rates.shape[0], 128)
+        self.device = rates.device
+        checks.tensor("shift", shift, index, None, self.device, layout="[R]")
+        self.rows = shift.shape[0]
+        self.width = 2 * rates.shape[0]
+        self.nodes = None
         if root is not None:
-            checks.tensor("root", root, index, (self.rows,), device)
+            checks.tensor("root", root, index, (self.rows,), self.device)
         if depth is not None:
-            shape = (self.rows, depth.shape[-1])
-            checks.tensor("depth", depth, index, shape if depth.ndim > 1 else shape[1:], device)
-        self.nodes = None if depth is None else depth.shape[-1]
+            checks.tensor("depth", depth, index, layout="[...,N]")
+            self.nodes = depth.shape[-1]
+            shape = (self.rows, self.nodes) if depth.ndim > 1 else (self.nodes,)
+            checks.tensor("depth", depth, index, shape, self.device)
+        scale = checks.number("scale", scale, -checks.MAX_FLOAT, checks.MAX_FLOAT, "finite")
         grid = checks.integer("grid", grid, 0, 2**30)
-        self.positions = Positions(root, depth, shift, rates, float(scale), grid)
+        self.positions = Positions(root, depth, shift, rates, scale, grid)
 
     def rotate_and_store(
         self,
@@ -65,6 +72,7 @@ class Rotation:
         cache: Tensor,
         layer: int,
         norms: HeadNorms | None = None,
+        *,
         backend: str = "auto",
     ) -> Tensor:
         """Rotates queries and keys, writes keys and values, and returns the queries [R,H,M,D].
@@ -74,6 +82,15 @@ class Rotation:
             cache: [layers,2,R,Hkv,S,D], of which `layer` is written.
             norms: applied before the rotation.
         """
+        check_floats("qkv", qkv)
+        check_floats("cache", cache)
+        if qkv.ndim != 3 or cache.ndim != 6:
+            raise ValueError(
+                "qkv must have shape [R,M,columns] and cache [layers,2,R,Hkv,S,D], "
+                f"not {list(qkv.shape)} and {list(cache.shape)}"
+            )
+        if not isinstance(layer, int):
+            raise TypeError(f"layer must be an integer, not {type(layer).__name__}")
         rows, count, columns = qkv.shape
         layers, two, cache_rows, kv_heads, _, width = cache.shape
         heads = columns // self.width - 2 * kv_heads
@@ -91,12 +108,12 @@ class Rotation:
                 f"with heads of {self.width} on {self.device}"
             )
         if norms is None:
-            norms, plain = _NO_NORMS, needs_torch(backend, qkv, cache)
+            norms = NO_NORMS
+        elif not isinstance(norms, HeadNorms):
+            raise TypeError(f"norms must be HeadNorms, not {type(norms).__name__}")
         else:
-            shapes = [(heads, width)] * 2 + [(kv_heads, width)] * 2
-            if [getattr(x, "shape", None) for x in norms] != shapes:
-                raise ValueError(f"norms must have the shapes {shapes}")
-            plain = needs_torch(backend, qkv, cache, *norms)
-        if plain:
+            for name, norm in zip(norms._fields, norms, strict=True):
+                check_shape(name, norm, (heads if name.startswith("q") else kv_heads, width))
+        if needs_torch(backend, qkv, cache, *norms):
             return reference.rotate_and_store(qkv, cache, layer, self.positions, norms)
         return _call(qkv, cache, layer, self.positions, norms, backend)

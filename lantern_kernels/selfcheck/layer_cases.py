@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from ..ops import layers
+from ..ops.packing import PackedWeight
 from ..ops.rotation import HeadNorms, Rotary, Rotation
+from ..reference import packing
 from .case import Case, Sizes
 
 
 def linear(backend: str, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
-    return layers.linear(x, weight, bias, backend)
+    return layers.linear(x, weight, bias, backend=backend)
 
 
 def _product(s: Sizes) -> tuple[Tensor, ...]:
@@ -19,8 +21,28 @@ def _product(s: Sizes) -> tuple[Tensor, ...]:
     return s.normal(2 * s.batch + 1, width), s.normal(3 * width, width), s.normal(3 * width)
 
 
+def packed_linear(backend: str, x: Tensor, floats: Tensor, integers: Tensor, scales: Tensor) -> Any:
+    """A product in the dtype of `x`, and one in int16."""
+    shape = (scales.shape[0], x.shape[1])
+    return (
+        layers.linear(x, PackedWeight(floats, None, shape), backend=backend),
+        layers.linear(x.float(), PackedWeight(integers, scales, shape), scales, backend=backend),
+    )
+
+
+def _packed_product(s: Sizes) -> tuple[Any, ...]:
+    """Narrow, since the reference does not round `x` to int16, and that errs more in wide rows."""
+    weight = s.normal(s.heads * s.head_width + 5, 37)
+    floats, _ = packing.pack(weight, s.dtype)
+    return s.normal(s.batch + s.nodes, 37), floats, *packing.pack(weight, torch.int16)
+
+
+def gelu(backend: str, x: Tensor) -> Any:
+    return [layers.gelu(x, approximate=form, backend=backend) for form in ("none", "tanh")]
+
+
 def add_norm(backend: str, x: Tensor, change: Tensor, weight: Tensor) -> Any:
-    return layers.add_norm(x, change, weight, 1e-5, backend)
+    return layers.add_norm(x, change, weight, 1e-5, backend=backend)
 
 
 def _states(s: Sizes) -> tuple[Tensor, ...]:
@@ -29,7 +51,7 @@ def _states(s: Sizes) -> tuple[Tensor, ...]:
 
 
 def swiglu(backend: str, x: Tensor) -> Any:
-    return layers.swiglu(x, backend)
+    return layers.swiglu(x, backend=backend)
 
 
 def rotate_and_store(backend: str, *inputs: Tensor) -> Any:
@@ -38,7 +60,7 @@ def rotate_and_store(backend: str, *inputs: Tensor) -> Any:
     kv_heads = cache.shape[3]
     norms = HeadNorms(gain, -gain, gain[:kv_heads], gain[kv_heads:])
     flat, square = (Rotation(Rotary(rates, grid=n), -root // 2, root, depth) for n in (0, 16))
-    queries = flat.rotate_and_store(qkv, cache, 0, norms, backend)
+    queries = flat.rotate_and_store(qkv, cache, 0, norms, backend=backend)
     return queries, square.rotate_and_store(qkv, cache, 1, None, backend), cache
 
 
@@ -55,6 +77,8 @@ def _projections(s: Sizes) -> tuple[Tensor, ...]:
 
 CASES = [
     Case("linear", linear, _product),
+    Case("packed_linear", packed_linear, _packed_product),
+    Case("gelu", gelu, lambda s: (s.normal(s.nodes, s.head_width + 5),)),
     Case("add_norm", add_norm, _states),
     Case("swiglu", swiglu, lambda s: (s.normal(s.batch, s.nodes, 6 * s.heads * s.head_width + 6),)),
     Case("rotate_and_store", rotate_and_store, _projections, in_place=True),

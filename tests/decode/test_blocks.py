@@ -134,7 +134,7 @@ def test_weights_of_the_wrong_shape_are_refused():
         model = build(Stack)
         weight = model.layers[1].get_parameter(name)
         weight.data = weight.data[1:]
-        with torch.no_grad(), pytest.raises(RuntimeError, match="do not fit"):
+        with torch.no_grad(), pytest.raises(ValueError, match="do not fit"):
             model(torch.ones(1, 1, 20), context)
 
 

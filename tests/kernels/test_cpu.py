@@ -14,22 +14,15 @@ from torch.utils._pytree import tree_leaves
 
 import lantern_kernels as lk
 from lantern_kernels import selfcheck
-from lantern_kernels.cpu import attention, extension
+from lantern_kernels.cpu import extension
 from lantern_kernels.dispatch import backends
-from lantern_kernels.selfcheck.case import LONG_TREE, SMALL
+from lantern_kernels.selfcheck.case import SMALL
 from lantern_kernels.selfcheck.compare import check_eagerly
 from support import sanitized
 from support.cases import random_case, results
 
 CPU = torch.device("cpu")
 CASES = pytest.mark.parametrize("case", selfcheck.CASES, ids=lambda case: case.name)
-
-
-@pytest.fixture
-def each_set():
-    """Iterates over the instruction sets that this CPU has, with each in use in turn."""
-    yield lambda: (extension.use(name) for name in extension.libraries())
-    extension.use(extension.instruction_set())
 
 
 @pytest.fixture
@@ -122,20 +115,6 @@ def test_a_call_releases_the_gil():
     finally:
         sys.setswitchinterval(interval)
         other.join()
-
-
-@pytest.mark.parametrize(("start", "by_torch"), [(5, True), (150, False)])
-def test_attention_on_a_cpu_with_matrix_instructions(start, by_torch, monkeypatch):
-    torch.manual_seed(0)
-    q, (k, v) = torch.randn(2, 8, 40, 64).bfloat16(), torch.randn(2, 2, 2, 1000, 64).bfloat16()
-    k[:, :, :5] = v[:, :, 190:] = torch.nan
-    arguments = q, k, v, LONG_TREE, torch.tensor([100, 131])
-    expected = lk.tree_attention(*arguments, start=start, backend="reference")
-    monkeypatch.setattr(attention, "_AMX", True)
-    if by_torch:
-        monkeypatch.setattr(extension.native, "tree_attention", None)
-    found = lk.tree_attention(*arguments, start=start, backend="cpu")
-    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.01)
 
 
 def test_the_variable_chooses_a_set(unloaded, monkeypatch):

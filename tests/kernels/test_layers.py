@@ -6,9 +6,7 @@ import math
 import pytest
 import torch
 
-from lantern_kernels.ops import layers
-from lantern_kernels.ops.layers import add_norm, linear, swiglu
-from lantern_kernels.ops.rotation import HeadNorms, Rotary, Rotation
+from lantern_kernels.nn import HeadNorms, Rotary, Rotation, add_norm, linear, swiglu
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -47,7 +45,7 @@ def test_add_norm(shape, strided, dtype, on):
     x *= 300 if shape == (2, 1280) else 1  # its squares would overflow fp16
     before = x.clone()
     for added in (change, None):
-        total, normed = add_norm(x, added, weight, 0.01, backend)
+        total, normed = add_norm(x, added, weight, 0.01, backend=backend)
         assert_rounded(total, x.double() + (0 if added is None else added.double()), dtype)
         total = total.double()
         exact = total / (total.square().mean(-1, keepdim=True) + 0.01).sqrt() * weight.double()
@@ -65,7 +63,7 @@ def test_swiglu(shape, strided, dtype, on):
     if shape == (2, 2060):
         x[:, 0] = torch.tensor([-1000, 1000])  # exp overflows on one side
     gate, up = x.double().chunk(2, -1)
-    assert_rounded(swiglu(x, backend), gate / (1 + (-gate).exp()) * up, dtype)
+    assert_rounded(swiglu(x, backend=backend), gate / (1 + (-gate).exp()) * up, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -79,33 +77,26 @@ def test_linear(dtype):
         bias = random(outputs, **options) if strided else None
         exact = (x.double()[..., None, :] * weight.double()).sum(-1)
         exact += 0 if bias is None else bias.double()
-        assert_rounded(linear(x, weight, bias, "cpu"), exact, dtype, atol=3e-5)
+        assert_rounded(linear(x, weight, bias, backend="cpu"), exact, dtype, atol=3e-5)
         gaps = torch.cat([weight, torch.full_like(weight, torch.nan)], 1)[:, :inputs]
-        assert_rounded(linear(x, gaps, bias, "cpu"), exact, dtype, atol=3e-5)
+        assert_rounded(linear(x, gaps, bias, backend="cpu"), exact, dtype, atol=3e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_products_row_depends_on_no_other_row_and_no_thread(dtype):
     torch.manual_seed(0)
     x, weight = random(200, 100, dtype=dtype), random(90, 100, dtype=dtype)
-    alone = torch.stack([linear(row, weight, None, "cpu") for row in x])
+    alone = torch.stack([linear(row, weight, None, backend="cpu") for row in x])
     x[-1] = torch.nan
     threads = torch.get_num_threads()
     try:
         for rows, team in ((2, 1), (5, 1), (12, 2), (200, 3)):
             torch.set_num_threads(team)
-            assert torch.equal(linear(x[:rows], weight, None, "cpu")[:-1], alone[: rows - 1])
+            assert torch.equal(
+                linear(x[:rows], weight, None, backend="cpu")[:-1], alone[: rows - 1]
+            )
     finally:
         torch.set_num_threads(threads)
-
-
-def test_many_rows_are_left_to_a_cpus_matrix_instructions(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True}, raising=False)
-    monkeypatch.setattr(layers, "_MATRIX_DTYPES", layers._matrix_dtypes())
-    monkeypatch.setattr(layers, "_linear", lambda *args: args[-1])
-    x = torch.ones(33, 4, dtype=torch.bfloat16)
-    found = linear(x, x), linear(x[1:], x), linear(x.half(), x.half()), linear(x, x, None, "cpu")
-    assert found == ("reference", "auto", "auto", "cpu")
 
 
 def turned(head, position, rotary, weight=None, bias=None):
@@ -160,7 +151,7 @@ def check_rotation(on, dtype, grid, heads, kv_heads, width, count, root, depth, 
         None if x is None else torch.tensor(x, device=device).repeat_interleave(2, -1)[..., ::2]
         for x in (shift, root, depth)
     )
-    found = Rotation(rotary, *indices).rotate_and_store(qkv, cache, 1, norms, backend)
+    found = Rotation(rotary, *indices).rotate_and_store(qkv, cache, 1, norms, backend=backend)
     assert_rounded(found, q, dtype, atol=4e-6)
     assert_rounded(cache, expected, dtype, atol=4e-6)
 
@@ -185,7 +176,7 @@ def test_any_position_is_harmless(grid, on):
     wild = torch.tensor([2**63 - 1, -(2**63), 2**40, -(2**33)], device=device)
     qkv, cache = random(4, 2, 12, device=device), torch.zeros(1, 2, 4, 1, 5, 4, device=device)
     rotation = Rotation(Rotary(torch.ones(2, device=device), grid=grid), wild.flip(0), wild, wild)
-    assert rotation.rotate_and_store(qkv, cache, 0, None, backend).isfinite().all()
+    assert rotation.rotate_and_store(qkv, cache, 0, None, backend=backend).isfinite().all()
     assert not cache.any()
 
 
@@ -203,7 +194,7 @@ def test_gradients_come_from_the_reference():
     assert all(x.requires_grad for x in block(*inputs))
     assert torch.autograd.gradcheck(block, [x.double() for x in inputs], fast_mode=True)
     with pytest.raises(RuntimeError, match="no gradient"):
-        swiglu(inputs[0], "cpu")
+        swiglu(inputs[0], backend="cpu")
 
 
 def test_shapes_that_would_take_a_kernel_outside_its_tensors_are_refused():
@@ -223,7 +214,7 @@ def test_shapes_that_would_take_a_kernel_outside_its_tensors_are_refused():
         lambda: store(x, cache[:, :, :1], 0),
         lambda: store(x, cache[..., :2], 0),
         lambda: store(x[..., :8], cache, 0),
-        lambda: store(x, cache, 0, HeadNorms(torch.ones(1, 4))),
+        lambda: store(x, cache, 0, HeadNorms(*torch.ones(4, 2, 4))),
     ]
     for call in calls:
         with pytest.raises(ValueError):

@@ -15,8 +15,7 @@ import torch
 
 from lantern_kernels import selfcheck
 from lantern_kernels.cpu import extension
-from lantern_kernels.ops.block import WholeBlocks
-from lantern_kernels.ops.rotation import Rotary, Rotation
+from lantern_kernels.nn import BlockWeights, Rotary, Rotation, WholeBlocks, pack
 from lantern_kernels.selfcheck.case import TINY, Case, Sizes, dynamic_tree
 from lantern_kernels.selfcheck.compare import check_eagerly
 from support.calls import spoil
@@ -63,8 +62,10 @@ def run():
 def block(backend, x, cache, parents, root, start, rates, gain, *matrices):
     tree = dynamic_tree(parents, backend)
     blocks = WholeBlocks(Rotation(Rotary(rates), -start, root, tree.depth), cache, tree, start)
-    weights = [gain, gain, *(w for matrix in matrices for w in (matrix, None)), *[None] * 4]
-    assert blocks(x, x, weights, 1e-5, 0) is not None
+    qkv, out, gate_up, down = matrices
+    packed = (pack(out), pack(gate_up, torch.int16 if x.dtype == torch.float32 else None))
+    products = [(weight, None) for weight in (qkv, *packed, down)]
+    assert blocks(x, x, BlockWeights(gain, gain, *products), 1e-5, 0) is not None
 
 
 def _block_inputs(s):

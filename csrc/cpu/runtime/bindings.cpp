@@ -182,9 +182,10 @@ PYBIND11_MODULE(_bindings, module) {
   known.threads = py::object(torch.attr("get_num_threads")).release();
   known.tensor_type = py::object(torch.attr("Tensor")).release();
   known.plain_dispatch = py::object(known.tensor_type.attr(known.dispatch)).release();
-  const char* names[] = {"float32", "bfloat16", "float16", "int32", "int64", "float64", "bool"};
+  const char* names[] = {"float32", "bfloat16", "float16", "int32",
+                         "int64",   "float64",  "bool",    "int16"};
   py::dict dtypes;
-  for (int code = kFloat32; code <= kBool; ++code) dtypes[torch.attr(names[code])] = code;
+  for (int code = kFloat32; code <= kInt16; ++code) dtypes[torch.attr(names[code])] = code;
   known.dtypes = dtypes.release();
 
   pthread_atfork(nullptr, nullptr, [] { forked = true; });

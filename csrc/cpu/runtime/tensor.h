@@ -38,7 +38,7 @@ struct Tensor : Strided {
   explicit operator bool() const { return given; }
   int64_t size(int dim) const { return sizes[dim < 0 ? dim + ndim : dim]; }
   int64_t stride(int dim) const { return strides[dim < 0 ? dim + ndim : dim]; }
-  int item_size() const { return 0x1884224 >> (4 * dtype) & 15; }  // a hex digit for each Dtype
+  int item_size() const { return 0x21884224 >> (4 * dtype) & 15; }  // a hex digit for each Dtype
 
   Tensor operator[](int64_t index) const {
     if (ndim == 0) return *this;

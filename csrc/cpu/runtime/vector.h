@@ -134,6 +134,28 @@ inline Words load_shorts(const void* from) {
 #endif
 }
 
+// Stores the low 16 bits of each lane of `first`, and then of `second`.
+inline void store_shorts(void* to, Words first, Words second) {
+#if defined(LANTERN_AVX2)
+  const __m256i mixed = _mm256_packus_epi32(__m256i(first & 0xffff), __m256i(second & 0xffff));
+  const __m256i both = _mm256_permute4x64_epi64(mixed, 0xd8);
+#else
+  const Shorts both[] = {__builtin_convertvector(first, Shorts),
+                         __builtin_convertvector(second, Shorts)};
+#endif
+  std::memcpy(to, &both, sizeof both);
+}
+
+// Without this, x86 compilers load a vector again for each product that it is in, and reorder
+// integer sums until they run out of registers.
+template <class Vector>
+inline Vector in_register(Vector x) {
+#if defined(LANTERN_AVX512) || defined(LANTERN_AVX2) || defined(LANTERN_SSE2)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // Loads and stores need no alignment.
 inline Floats load(const float* from) { return load_bits<Floats>(from); }
 inline Ints load(const int32_t* from) { return load_bits<Ints>(from); }

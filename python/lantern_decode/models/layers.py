@@ -8,9 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lantern_kernels as lk
-from lantern_kernels.nn import HeadNorms, Rotary, Rotation, WholeBlocks, add_norm, linear, swiglu
+from lantern_kernels.nn import (
+    BlockWeights,
+    HeadNorms,
+    Rotary,
+    Rotation,
+    WholeBlocks,
+    add_norm,
+    swiglu,
+)
 
+from ..errors import BadValue
+from ..io import checkpoints
 from .base import Context, Shape
+from .products import FLOATS, Linear, activation_dtype, packs
 
 # A block's weight, and the weights that it stacks in each published layout.
 LLAMAGEN_KEYS = {
@@ -34,20 +45,59 @@ TRANSFORMERS_KEYS = {
 Layout = Mapping[str, tuple[str, ...]]
 
 
-def stack_blocks(state: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
-    """Renames every `layers.N.` entry from a published layout to `Block`'s."""
-    state = dict(state)
+def _group(state: Mapping[str, Tensor], layout: Layout) -> dict[str, list[Tensor]]:
+    """Under each of `Block`'s names, the weights of a published layout that it stacks."""
+    groups = {key: [value] for key, value in state.items()}
     for layer in {key.split(".")[1] for key in state if key.startswith("layers.")}:
         for ours, theirs in layout.items():
             for kind in ("weight", "bias"):
                 keys = [f"layers.{layer}.{name}.{kind}" for name in theirs]
                 if all(key in state for key in keys):
-                    parts = [state.pop(key) for key in keys]
+                    parts = [groups.pop(key)[0] for key in keys]
                     if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
-                        raise ValueError(f"{' and '.join(keys)} differ in width")
-                    whole = torch.cat(parts) if len(parts) > 1 else parts[0]
-                    state[f"layers.{layer}.{ours}.{kind}"] = whole
-    return state
+                        raise BadValue(f"{' and '.join(keys)} differ in width")
+                    groups[f"layers.{layer}.{ours}.{kind}"] = parts
+    return groups
+
+
+def _stack(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def stack_blocks(state: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+    """Renames every `layers.N.` entry from a published layout to `Block`'s."""
+    return {key: _stack(parts) for key, parts in _group(state, layout).items()}
+
+
+def place(
+    module: nn.Module,
+    weights: Mapping[str, Tensor],
+    device: torch.device,
+    dtype: torch.dtype,
+    layout: Layout | None = None,
+) -> None:
+    """Gives a module built on the meta device exactly these weights, frozen.
+
+    Each is packed or copied in turn, so none is held twice, and nothing stays mapped to a file that
+    may change. `layout` is the published one that their blocks' names follow, if any.
+    """
+    packing = packs(device, dtype)
+    groups = _group(weights, layout or {})
+    shapes = {}
+    for key, (first, *rest) in groups.items():
+        size = (len(first) + sum(map(len, rest)), *first.shape[1:]) if rest else first.shape
+        shapes[key] = torch.empty(size, device="meta")
+    checkpoints.check_shapes(shapes, module.state_dict())
+    for key, parts in groups.items():
+        path, _, name = key.rpartition(".")
+        owner = module.get_submodule(path)
+        if packing and isinstance(owner, Linear) and name == "weight":
+            owner.pack(dtype, _stack(parts))
+            continue
+        value = _stack(parts).detach().to(device, activation_dtype(dtype), copy=True)
+        is_parameter = isinstance(getattr(owner, name), nn.Parameter)
+        setattr(owner, name, nn.Parameter(value, False) if is_parameter else value)
+    module.eval().requires_grad_(False)
 
 
 def split_blocks(state: Mapping[str, Tensor], layout: Layout, shape: Shape) -> dict[str, Tensor]:
@@ -63,13 +113,6 @@ def split_blocks(state: Mapping[str, Tensor], layout: Layout, shape: Shape) -> d
     return result
 
 
-class Linear(nn.Linear):
-    """On a CPU, inference runs the `cpu` back end's product, which is quick for a few rows."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
-
-
 class HeadNorm(nn.Module):
     """The weights of Chameleon's layer norm over one head: a gain and a bias for each head."""
 
@@ -83,35 +126,68 @@ class Attention:
     """One pass over inputs like `x` [R,M,...]. What its layers share is made once, here."""
 
     def __init__(self, context: Context, rotary: Rotary, x: Tensor) -> None:
-        self.context, self.width, tree = context, 2 * rotary.rates.shape[0], context.tree
+        self.context = context
+        self.width = 2 * rotary.rates.shape[0]
         self.whole: WholeBlocks | None = None  # on a CPU, a quicker way to run each block
-        if tree is None:
+        self.chains: dict[int, lk.Tree] = {}  # by length
+        self.seen: Tensor | None = None  # [R,1,M,M]
+        if context.tree is None:
             self.rotation = Rotation(rotary, context.shift)
-            slots = torch.arange(x.shape[1], device=context.start.device)
-            query, start = slots[:, None], context.start[:, None, None, None]
-            self.seen = ((slots <= query) & (slots >= start)) | (slots == query)  # padding: itself
         elif context.cache is None or context.root is None:
             raise ValueError("a context with a tree needs a cache and a root")
         else:
-            depth = tree.to(context.root.device).depth
+            depth = context.tree.to(context.root.device).depth
             self.rotation = Rotation(rotary, context.shift, context.root, depth)
             if WholeBlocks.serve(x):
-                self.whole = WholeBlocks(self.rotation, context.cache, tree, context.start)
+                self.whole = WholeBlocks(self.rotation, context.cache, context.tree, context.start)
 
     def __call__(self, qkv: Tensor, layer: int, kv_heads: int, norms: HeadNorms | None) -> Tensor:
         """[R,M,(H+2*Hkv)*D] to [R,M,H*D]."""
-        (rows, count, _), (start, _, cache, tree, root) = qkv.shape, self.context
+        rows, count, _ = qkv.shape
+        start, _, cache, tree, root = self.context
         if cache is None:
-            cache, layer = qkv.new_empty((1, 2, rows, kv_heads, count, self.width)), 0
+            cache = qkv.new_empty((1, 2, rows, kv_heads, count, self.width))
+            layer = 0
         q = self.rotation.rotate_and_store(qkv, cache, layer, norms)
         k, v = cache[layer].unbind()
-        if tree is None:
-            k, v, grouped = k[:, :, :count], v[:, :, :count], q.shape[1] != kv_heads
-            out = F.scaled_dot_product_attention(q, k, v, self.seen, enable_gqa=grouped)
-        else:
+        if tree is not None:
             assert root is not None
             out = lk.tree_attention(q, k, v, tree, root, start=start)
+        elif (
+            not (q.requires_grad or torch.compiler.is_compiling())
+            and q.dtype == k.dtype
+            and q.dtype in FLOATS
+            and lk.nn.is_batch_invariant(q.device)
+        ):
+            out = self._as_chains(q, k, v)
+        else:
+            out = self._masked(q, k[:, :, :count], v[:, :, :count])
         return out.transpose(1, 2).flatten(2)
+
+    def _as_chains(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Whole sequences through the steps' own kernel, whose bits do not follow the padding."""
+        parts = []
+        for index, queries in enumerate(q.split(lk.MAX_NODES, 2)):
+            length = queries.shape[2]
+            if length not in self.chains:
+                self.chains[length] = lk.Tree.chain(length)
+            chain = self.chains[length]
+            first = index * lk.MAX_NODES
+            parts.append(lk.tree_attention(queries, k, v, chain, first, start=self.context.start))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
+
+    def _masked(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Whole sequences through PyTorch's attention, which has a gradient."""
+        if self.seen is None:
+            slots = torch.arange(q.shape[2], device=q.device)
+            query = slots[:, None]
+            start = self.context.start[:, None, None, None]
+            self.seen = ((slots <= query) & (slots >= start)) | (slots == query)  # padding: itself
+        group = q.shape[1] // k.shape[1]
+        if group > 1:
+            k = k.repeat_interleave(group, 1)
+            v = v.repeat_interleave(group, 1)
+        return F.scaled_dot_product_attention(q, k, v, self.seen)
 
 
 class Block(nn.Module):
@@ -129,7 +205,8 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         _, heads, kv_heads, head_dim, width, inner = shape
-        self.eps, self.kv_heads = eps, kv_heads
+        self.eps = eps
+        self.kv_heads = kv_heads
         self.attention_norm = nn.RMSNorm(width, eps) if input_norm else None
         self.qkv = Linear(width, (heads + 2 * kv_heads) * head_dim, attention_bias)
         self.q_norm = HeadNorm(heads, head_dim) if head_norm else None
@@ -155,28 +232,30 @@ class Block(nn.Module):
         return x, self._feed_forward(y)
 
     def _attend(self, x: Tensor, attention: Attention, layer: int) -> Tensor:
-        q, k = self.q_norm, self.k_norm
-        norms = None if q is None or k is None else HeadNorms(q.weight, q.bias, k.weight, k.bias)
-        return self.out(attention(self.qkv(x), layer, self.kv_heads, norms))
+        return self.out(attention(self.qkv(x), layer, self.kv_heads, self._head_norms()))
+
+    def _head_norms(self) -> HeadNorms | None:
+        q = self.q_norm
+        k = self.k_norm
+        return None if q is None or k is None else HeadNorms(q.weight, q.bias, k.weight, k.bias)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         return self.down(swiglu(self.gate_up(x)))
 
-    def _weights(self, change: Tensor | None) -> list[Tensor | None] | None:
-        """As `WholeBlocks` takes them. None if it would skip a hook, or a wrapper such as LoRA."""
+    def _weights(self, change: Tensor | None) -> BlockWeights | None:
+        """None if `WholeBlocks` would skip a hook, or a wrapper such as LoRA."""
         parts: dict[str, Any] = self._modules  # ten times quicker than a module's attributes
-        first, q, k = parts.get("attention_norm"), parts.get("q_norm"), parts.get("k_norm")
+        first = parts.get("attention_norm")
         if first is None and change is not None:
             return None
-        weights = [None if first is None else first.weight, parts["ffn_norm"].weight]
+        products: list[Any] = []
         for name in ("qkv", "out", "gate_up", "down"):
             product = parts[name]
             if type(product) is not Linear or product._forward_hooks or product._forward_pre_hooks:
                 return None
-            weights += product._parameters["weight"], product._parameters["bias"]
-        return weights + (
-            [None] * 4 if q is None or k is None else [q.weight, q.bias, k.weight, k.bias]
-        )
+            products.append(product.operands())
+        gain = None if first is None else first.weight
+        return BlockWeights._make([gain, parts["ffn_norm"].weight, *products, self._head_norms()])
 
 
 class SwinBlock(Block):
@@ -187,12 +266,8 @@ class SwinBlock(Block):
     ) -> tuple[Tensor, Tensor]:
         assert self.attention_norm is not None
         x = x if change is None else x + change
-        x = (
-            x
-            + add_norm(
-                self._attend(x, attention, layer), None, self.attention_norm.weight, self.eps
-            )[1]
-        )
+        mixed = self._attend(x, attention, layer)
+        x = x + add_norm(mixed, None, self.attention_norm.weight, self.eps)[1]
         return x, add_norm(self._feed_forward(x), None, self.ffn_norm.weight, self.eps)[1]
 
 
@@ -200,7 +275,8 @@ def run_blocks(
     blocks: Iterable[nn.Module], norm: nn.RMSNorm, x: Tensor, rotary: Rotary, context: Context
 ) -> Tensor:
     """A model's pass: embeddings [R,M,width] through its blocks and its final norm."""
-    attention, change = Attention(context, rotary, x), None
+    attention = Attention(context, rotary, x)
+    change = None
     for layer, block in enumerate(blocks):
         x, change = block(x, change, attention, layer)
     assert norm.eps is not None

@@ -188,6 +188,8 @@ def test_a_named_column(name, text, column, read):
         ("p.csv", "Our set\nprompt\na\nb", "a b", "line 2 is the header"),
         ("p.csv", "Prompts\nid,prompt\n1,a\n2,b", "a b", "line 2 is the header"),
         ("p.csv", "Prompts,\nname,text\n1,a\n2,b", "a b", "line 2 is the header"),
+        ("p.csv", "Prompts\nname,text\n1,a\n2,b", "a b", "line 2 is the header"),
+        ("p.csv", "Prompts, 2024\nid,prompt\n1,a\n2,b", "a b", "line 2 is the header"),
         ("p.csv", "Prompts\nprompt\na\nb", "a b", "line 2 is the header"),
         ("p.txt", "Our set\nid\tprompt\n1\ta\n2\tb", "a b", "line 2 is the header"),
         ("p.csv", "prompt,text\na,x\n,y\nb,z", "a b", "skipped.*entry 2"),

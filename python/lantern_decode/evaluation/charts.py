@@ -1,129 +1,193 @@
-"""A sweep's charts. Rows come in `report.in_order`, so the first is plain decoding."""
+"""A sweep's charts. Rows come in `report.in_order`, so the first is plain decoding.
+
+A row has the same number in every chart. A point's color is its rule, and its marker its draft.
+"""
 
 import itertools
 import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ..extras import need
-from .report import save_figure, setting, shown
+from .report import numbered_names, save_figure, setting
 from .rows import Row
 
-_SHAPES = ("drafter", "nodes", "window", "tree", "depth", "beam", "k")
-_MARKERS = "os^DvP*Xph<>"
+# Okabe and Ito's colors, which stay apart under color blindness.
+_COLORS = {"exact": "#0072b2", "bounded": "#009e73", "lantern": "#d55e00", "lantern++": "#cc79a7"}
+_MARKERS = {"none": "*", "recall": "o", "corrected": "s", "jacobi": "^", "dynamic": "D"}
+_MARKERS |= {"static": "v"}
+_OWN_COLORS = ("#e69f00", "#56b4e9", "#8c564b", "#bcbd22", "#5e3c99", "black")
+_OWN_MARKERS = "PXph<>"
+_KEY_ROWS = 36  # in a column of the key
+_FONT_SIZE = 8
+_LABEL_HEIGHT = 14  # in pixels at 100 dots an inch, with a margin
+_DIGIT_WIDTH = 7.5
+_MARKER_WIDTH = 9
 
 
 def _figure(width: float, height: float) -> Any:
-    return need("matplotlib.figure", "sweep").Figure((width, height), layout="constrained")
+    return need("matplotlib.figure", "sweep").Figure((width, height), 100, layout="constrained")
 
 
-def _budget(row: Row) -> str:
-    symbol = "λ" if row.method["rule"] == "lantern++" else "δ"
-    return f"{symbol} {setting(row, 'budget')}" if setting(row, "budget") else ""
+def _labels(rows: Sequence[Row]) -> list[str]:
+    return [name.replace("$", r"\$") for name in numbered_names(rows)]  # $ would begin a formula
 
 
-def _shape(row: Row, rows: Sequence[Row]) -> str:
-    """The settings that tell it from other rows of its draft and rule."""
-    like = [r for r in rows if all(r.method[key] == row.method[key] for key in ("draft", "rule"))]
-    varied = [name for name in _SHAPES if len({setting(r, name) for r in like}) > 1]
-    words = (f"{name} {shown(row, name, rows) or 'default'}" for name in varied)
-    plainer = {"drafter yes": "drafter", "drafter default": "no drafter"}
-    return ", ".join(plainer.get(word, word) for word in words)
+def _styles(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """Built-in rules and drafts look the same in every sweep. A user's own take spare styles."""
+
+    def table(name: str, fixed: dict[str, str], spare: Sequence[str]) -> dict[str, str]:
+        own = sorted({row.method[name] for row in rows} - fixed.keys())
+        return fixed | dict(zip(own, itertools.cycle(spare)))
+
+    colors = table("rule", _COLORS, _OWN_COLORS)
+    markers = table("draft", _MARKERS, _OWN_MARKERS)
+    return [
+        {"color": colors[row.method["rule"]], "marker": markers[row.method["draft"]]}
+        for row in rows
+    ]
 
 
-def _join(*parts: str) -> str:
-    return ", ".join(filter(None, parts)).replace("$", r"\$")
+def _offsets() -> Iterator[np.ndarray]:
+    """Places around a point, in pixels, the nearest first."""
+    for radius in range(13, 700, 6):
+        for angle in np.linspace(0, 2 * np.pi, radius // 3 * 2, endpoint=False) + np.pi / 4:
+            yield radius * np.array([np.cos(angle), np.sin(angle)])
 
 
-def _kind(row: Row) -> str:
-    return _join(setting(row, "draft"), setting(row, "rule"))
+def _number_points(axis: Any, points: dict[int, tuple[float, float]]) -> None:
+    """Puts each number in the nearest place that no marker or other number holds."""
+    centers = axis.transData.transform(list(points.values()))
+    taken = centers  # [n,2]: the middle of each box that is in the way
+    sizes = np.full_like(taken, _MARKER_WIDTH)
+    for (number, point), center in zip(points.items(), centers, strict=True):
+        size = np.array([_DIGIT_WIDTH * len(str(number)) + 4, _LABEL_HEIGHT])
+        for offset in _offsets():
+            place = center + offset
+            inside = axis.bbox.contains(*place - size / 2) and axis.bbox.contains(*place + size / 2)
+            if inside and (2 * abs(taken - place) >= sizes + size).any(1).all():
+                break
+        taken = np.vstack([taken, place])
+        sizes = np.vstack([sizes, size])
+        where = axis.transData.inverted().transform(place)
+        axis.plot(*zip(point, where, strict=True), color="0.5", linewidth=0.5, zorder=1)
+        backing = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0}
+        axis.text(*where, str(number), size=_FONT_SIZE, ha="center", va="center", bbox=backing)
 
 
-def _draw_series(axis: Any, x: str, series: list[Row], labels: list[str], **style: Any) -> None:
-    across, up = ([row.figures[name] for row in series] for name in (x, "distance"))
-    xs, ys = ([figure.value for figure in figures] for figures in (across, up))
-    errors = ([figure.error or 0 for figure in figures] for figures in (up, across))
-    axis.errorbar(xs, ys, *errors, linestyle="none", elinewidth=0.6, alpha=0.35, **style)
-    axis.plot(xs, ys, linewidth=1, **style)
-    for label, point in zip(labels, zip(xs, ys, strict=True), strict=True):
-        place = {"xytext": (4, 4), "textcoords": "offset points"}
-        axis.annotate(label, point, fontsize=7, color=style["color"], **place)
+def _series(row: Row) -> tuple[str, ...]:
+    """What the rows of one line share: all but the budget, or without one, all but the size."""
+    free = ("budget",) if setting(row, "budget") else ("nodes", "window", "tree", "depth", "beam")
+    return tuple(
+        f"{name} {value}" for name, value in sorted(row.method.items()) if name not in free
+    )
 
 
 def trade_off(path: Path, rows: list[Row], distance: str) -> None:
     """A line joins the budgets of one method in rising order, or the sizes of an exact one."""
-    rows = [row for row in rows if {"distance", "speed_up"} <= row.figures.keys()]
-    drafts, rules = (list(dict.fromkeys(r.method[key] for r in rows)) for key in ("draft", "rule"))
-    figure = _figure(13, 6)
+    styles = _styles(rows)
+    labels = _labels(rows)
+    drawn = [n for n, row in enumerate(rows) if {"distance", "speed_up"} <= row.figures.keys()]
+    lines: dict[tuple[str, ...], list[int]] = {}
+    for n in drawn:
+        lines.setdefault(_series(rows[n]), []).append(n)
+    key_columns = math.ceil(len(drawn) / _KEY_ROWS)
+    key_width = key_columns * (0.8 + 0.065 * max(map(len, labels)))
+    figure = _figure(11 + key_width, 7)
     axes = figure.subplots(1, 2, sharey=True)
-    names = {"tokens_a_step": "tokens a step", "speed_up": "speed-up over plain decoding"}
-    lines: dict[tuple[str, str], list[Row]] = {}
-    for row in rows:
-        fixed = _shape(row, rows) if _budget(row) else setting(row, "drafter")
-        lines.setdefault((_kind(row), fixed), []).append(row)
-    for axis, (x, name) in zip(axes, names.items(), strict=True):
-        floor, error = rows[0].figures["distance"]
-        axis.axhspan(floor - (error or 0), floor + (error or 0), color="0.92")
-        axis.axhline(floor, color="gray", linestyle=":", label="plain decoding")
-        for (kind, _), series in lines.items():
-            draft, rule = (series[0].method[key] for key in ("draft", "rule"))
-            style = {"color": f"C{rules.index(rule)}", "marker": _MARKERS[drafts.index(draft) % 12]}
-            labels = [_budget(row) or _shape(row, rows) for row in series]
-            if _budget(series[-1]):  # the line has one shape, so it is named once
-                labels[-1] = _join(labels[-1], _shape(series[-1], rows))
-            _draw_series(axis, x, series, labels, **style)
-            axis.lines[-1].set_label(kind)
-        axis.set(xlabel=name)
-        axis.margins(x=0.15)
-    axes[0].set(ylabel=f"{distance} (lower is better)")
-    handles, labels = axes[0].get_legend_handles_labels()
-    named = dict(zip(labels, handles, strict=True))
-    figure.legend(named.values(), named, loc="outside right upper", fontsize="small")
+    titles = {"tokens_a_step": "tokens a step", "speed_up": "speed-up over plain decoding"}
+    floor, error = rows[0].figures["distance"]
+    points = [{n + 1: _point(rows[n], across) for n in drawn} for across in titles]
+    for axis, across, placed in zip(axes, titles, points, strict=True):
+        axis.axhspan(floor - (error or 0), floor + (error or 0), color="0.92", zorder=0)
+        axis.axhline(floor, color="0.5", linestyle=":", linewidth=1)
+        for series in lines.values():
+            xs, ys = zip(*(placed[n + 1] for n in series), strict=True)
+            x_errors = [rows[n].figures[across].error or 0 for n in series]
+            y_errors = [rows[n].figures["distance"].error or 0 for n in series]
+            style = styles[series[0]]
+            bars = {"ecolor": style["color"], "elinewidth": 0.6, "alpha": 0.35}
+            axis.errorbar(xs, ys, y_errors, x_errors, fmt="none", **bars)
+            axis.plot(xs, ys, linewidth=1, markersize=5, **style)
+        axis.set(xlabel=titles[across])
+        axis.margins(0.1)
+    distances = [y for _, y in points[0].values()]
+    if max(distances) > 10 * min(distances) > 0:  # one bad row would flatten all the others
+        axes[0].set(yscale="log", ylim=(min(distances) / 1.6, max(distances) * 1.6))
+        axes[0].yaxis.set_major_formatter("{x:g}")
+    axes[0].set(ylabel=f"{distance} (lower is better; the gray band is plain decoding's)")
+    line = need("matplotlib.lines", "sweep").Line2D
+    figure.legend(
+        [line([], [], linestyle="none", markersize=5, **styles[n]) for n in drawn],
+        [labels[n] for n in drawn],
+        loc="outside right upper",
+        ncols=key_columns,
+        fontsize=_FONT_SIZE,
+        title="color: rule; marker: draft",
+    )
+    figure.draw_without_rendering()  # numbers are placed in pixels, so the layout must be final
+    figure.set_layout_engine("none")
+    for axis, placed in zip(axes, points, strict=True):
+        axis.set_autoscale_on(False)
+        _number_points(axis, placed)
     save_figure(figure, path)
 
 
+def _point(row: Row, across: str) -> tuple[float, float]:
+    return row.figures[across].value, row.figures["distance"].value
+
+
 def acceptance(path: Path, rows: list[Row]) -> None:
-    """By depth, a line a row; and over the image, a map a row."""
-    rows = [row for row in rows if row.by_depth]
-    if not rows:
+    """Two views of each row on one scale of color: by depth, and over the image."""
+    drafted = {label: row for label, row in zip(_labels(rows), rows, strict=True) if row.by_depth}
+    if not drafted:
         return
-    columns = math.ceil(len(rows) ** 0.5)
-    tiers = math.ceil(len(rows) / columns)
-    figure = _figure(7 + 1.5 * columns, max(4.5, 1.7 * tiers + 0.5))
-    left, right = figure.subfigures(1, 2, width_ratios=[6, 1 + 1.5 * columns])
-    depth, maps = left.subplots(), right.subplots(tiers, columns, squeeze=False).flatten()
-    for number, (row, cell) in enumerate(itertools.zip_longest(rows, maps)):
+    deepest = max(1, *(sum(share >= 0.01 for share in row.by_depth) for row in drafted.values()))
+    shares = [(row.by_depth + [0] * deepest)[:deepest] for row in drafted.values()]
+    # Lines break after commas only: textwrap leaves no-break spaces whole.
+    glued = (label.replace(" ", "\xa0").replace(",\xa0", ", ") for label in drafted)
+    titles = [textwrap.fill(label, 26) for label in glued]
+    tier_height = 1.5 + 0.13 * max(title.count("\n") for title in titles)
+    columns = math.ceil(len(drafted) ** 0.5)
+    tiers = math.ceil(len(drafted) / columns)
+    widths = [5 + 0.065 * max(map(len, drafted)), 1.2 + 1.7 * columns]
+    figure = _figure(max(10, sum(widths)), 1 + max(2.5, tier_height * tiers, 0.18 * len(drafted)))
+    left, right = figure.subfigures(1, 2, width_ratios=widths)
+
+    left.suptitle("steps that accept a draft at each depth")
+    depth = left.subplots()
+    edges = (0.5, deepest + 0.5, len(drafted) - 0.5, -0.5)
+    depth.imshow(shares, vmin=0, vmax=1, aspect="auto", extent=edges, interpolation="nearest")
+    depth.set_yticks(range(len(drafted)), list(drafted), size=_FONT_SIZE)
+    depth.set(xlabel="depth of the draft")
+    depth.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+
+    right.suptitle("tokens that were accepted drafts")
+    maps = right.subplots(tiers, columns, squeeze=False).flatten()
+    for cell in maps:
         cell.set_axis_off()
-        if row is None:
-            continue
-        detail = _join(_budget(row), _shape(row, rows))
-        style = {"color": f"C{number % 10}", "linestyle": ("-", "--", ":", "-.")[number // 10 % 4]}
-        depths = range(1, len(row.by_depth) + 1)
-        depth.plot(depths, row.by_depth, marker=".", label=_join(_kind(row), detail), **style)
-        picture = cell.imshow(row.by_cell, vmin=0, vmax=1)
-        cell.set_title(f"{_kind(row)}\n{detail}", fontsize=7)
-    deepest = max(sum(share >= 0.01 for share in row.by_depth) for row in rows)
-    depth.set(xlabel="depth of the draft", ylabel="share of steps that accept it")
-    depth.set(xlim=(0.7, deepest + 1.3), ylim=(0, 1))
-    depth.xaxis.get_major_locator().set_params(integer=True)
-    depth.legend(fontsize=7, ncols=1 + len(rows) // 20, loc="upper right")
-    right.colorbar(picture, ax=maps, shrink=0.6, label="share of tokens that were accepted drafts")
+    for cell, title, row in zip(maps, titles, drafted.values(), strict=False):
+        picture = cell.imshow(row.by_cell, vmin=0, vmax=1, interpolation="nearest")
+        cell.set_title(title, size=_FONT_SIZE - 1)
+    right.colorbar(picture, ax=maps, shrink=0.6, label="share, in both panels")
     save_figure(figure, path)
 
 
 def ambiguity(path: Path, top: Tensor) -> None:
+    """`top` is [images,length,2]. It is drawn in grays, since colors stand for rules."""
     figure = _figure(10, 4)
     spread, along = figure.subplots(1, 2)
-    for name, values in zip(("top 1", "top 10"), top.unbind(2), strict=True):
-        label = f"{name} (median {values.median():.2f})"
-        spread.hist(
-            values.clamp(max=1).flatten(), 40, range=(0, 1), density=True, alpha=0.6, label=label
-        )
-        along.plot(values.mean(0))
+    grays = {"likeliest token": "0.1", "ten likeliest together": "0.6"}
+    for (name, gray), values in zip(grays.items(), top.unbind(2), strict=True):
+        flat = values.clamp(max=1).flatten()
+        spread.hist(flat, 40, (0, 1), density=True, color=gray, histtype="step", linewidth=2)
+        along.plot(values.mean(0), color=gray, label=f"{name} (median {values.median():.2f})")
     spread.set(xlabel="probability", ylabel="density of tokens")
     along.set(xlabel="position in the image", ylabel="mean probability", ylim=(0, 1.02))
-    spread.legend()
+    figure.legend(loc="outside upper center", ncols=2)
     save_figure(figure, path)

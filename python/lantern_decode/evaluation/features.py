@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ..errors import BadValue
 from ..extras import need, pretrained
 from ..io.checkpoints import first_line
 
@@ -24,7 +25,7 @@ class Inception:
         try:
             self.network = extractor("inception-v3-compat", ["2048"]).to(device).eval()
         except OSError as error:
-            raise ValueError(f"cannot fetch Inception's weights: {first_line(error)}") from error
+            raise BadValue(f"cannot fetch Inception's weights: {first_line(error)}") from error
         self.device = device
 
     @torch.no_grad()
@@ -37,14 +38,18 @@ class Pooled:
     """The pooled output of any vision model in transformers, [n,F]."""
 
     def __init__(self, name: str, size: int | None, device: torch.device) -> None:
-        self.device, self.size = device, size
+        self.device = device
+        self.size = size
         with pretrained(f"the feature network {name}") as transformers:
             # By its own module: in transformers 5.17 the top-level name insists on torchvision.
             auto = need("transformers.models.auto.image_processing_auto", "sweep")
             self.processor = auto.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            self.network = transformers.AutoModel.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False
-            ).to(device)
+            network, loading = transformers.AutoModel.from_pretrained(
+                name, trust_remote_code=False, output_loading_info=True
+            )
+            if any("pooler" in key for key in loading["missing_keys"]):
+                raise BadValue("it has no trained pooling layer, so its features would be random")
+            self.network = network.to(device, torch.float32)
             self([Image.new("RGB", (32, 32))])  # a network that cannot serve should fail now
 
     @torch.no_grad()
@@ -62,14 +67,18 @@ class ClipScore:
 
     def __init__(self, name: str, device: torch.device) -> None:
         with pretrained(f"the CLIP model {name}") as transformers:
-            self.network = transformers.CLIPModel.from_pretrained(name).to(device)
+            self.network = transformers.CLIPModel.from_pretrained(name).to(device, torch.float32)
             self.processor = transformers.CLIPProcessor.from_pretrained(name)
 
     def __call__(self, pictures: list[Image.Image], prompts: Sequence[int | str]) -> Tensor:
         longest = self.network.config.text_config.max_position_embeddings
         inputs = self.processor(
-            images=pictures, text=list(prompts),
-            return_tensors="pt", padding=True, truncation=True, max_length=longest,
-        )  # fmt: skip
+            images=pictures,
+            text=list(prompts),
+            return_tensors="pt",
+            padding=True,
+            truncation=True,
+            max_length=longest,
+        )
         out = self.network(**inputs.to(self.network.device))
         return 100 * F.cosine_similarity(out.image_embeds, out.text_embeds).clamp(min=0)

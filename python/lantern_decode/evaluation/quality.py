@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ..errors import BadValue
 from ..io.images import to_image
 from ..models.base import ImageModel
 from .distances import frechet, precision_and_recall
@@ -48,7 +49,7 @@ def score(column: str, function: Callable[[list[Image.Image], Prompts], Any], ke
             values = torch.zeros(0)
         if len(values) != len(pictures) or not values.isfinite().all():
             wanted = f"a finite number for each of its {len(pictures)} images"
-            raise ValueError(f"{column} must return {wanted}, not {str(given)[:60]}")
+            raise BadValue(f"{column} must return {wanted}, not {str(given)[:60]}")
         return values
 
     return Metric(key, (column,), look, lambda values: [mean(values)])
@@ -62,7 +63,8 @@ def batches(pictures: Iterable[Image.Image]) -> Iterator[list[Image.Image]]:
 
 @torch.no_grad()
 def pictures_of(model: ImageModel, tokens: Tensor) -> Iterator[Image.Image]:
-    together = max(1, min(BATCH, 2**20 // model.side() ** 2))  # about a megapixel at a time
+    height, width = model.image_size()
+    together = max(1, min(BATCH, 2**20 // (height * width)))  # about a megapixel at a time
     for part in tokens.split(together):
         yield from map(to_image, model.decode(part.to(model.device, torch.int64)))
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..errors import BadValue
 from ..io import checkpoints, runs
 
 
@@ -41,6 +42,6 @@ def read_all(folder: Path) -> dict[Path, Row]:
             row = Row(**checkpoints.read_json(path))
             row.figures = {name: Estimate(*pair) for name, pair in row.figures.items()}
         except (TypeError, AttributeError):
-            raise ValueError(f"{path} is not a row of this sweep; move it away") from None
+            raise BadValue(f"{path} is not a row of this sweep; move it away") from None
         found[path] = row
     return found

@@ -10,6 +10,7 @@ import torch
 from ..decoder import Decoder
 from ..engine.request import Request
 from ..engine.result import Result
+from ..errors import BadValue
 from ..models.base import ImageModel, Prompt
 from .rows import Estimate, mean
 
@@ -18,7 +19,7 @@ ROUNDS = 8
 Progress = Callable[[int], object] | None
 
 
-class Fault(ValueError):
+class Fault(BadValue):
     """An image failed. Figures from the others alone would flatter the method."""
 
 
@@ -28,14 +29,17 @@ class Drawn:
     def __init__(self, model: ImageModel, count: int) -> None:
         self.model = model
         self.tokens = torch.zeros(count, model.length, dtype=torch.int32)
-        self.steps, self.relaxed = np.zeros(count), np.zeros(count)
+        self.steps = np.zeros(count)
+        self.relaxed = np.zeros(count)
         self.emitted = np.zeros(model.length + 1)  # [n]: the steps that emitted n tokens
         self.last_of_step = np.zeros(model.length)  # [position]: the images where a step ended here
-        self.seconds, self.speed_ups = 0.0, list[float]()
+        self.seconds = 0.0
+        self.speed_ups: list[float] = []
 
     def add(self, index: int, result: Result) -> None:
         self.tokens[index] = torch.tensor(result.tokens)
-        self.steps[index], self.relaxed[index] = result.steps, result.relaxed
+        self.steps[index] = result.steps
+        self.relaxed[index] = result.relaxed
         np.add.at(self.emitted, result.accepted[1:], 1)  # the prompt's pass has no drafts
         self.last_of_step[np.cumsum(result.accepted) - 1] += 1
 
@@ -54,7 +58,7 @@ class Drawn:
         return np.trim_zeros(at_least[2:], "b").tolist()
 
     def by_cell(self) -> list[list[float]]:
-        """[grid,grid]: the share of tokens that cost no step of their own."""
+        """[rows,columns]: the share of tokens that cost no step of their own."""
         share = torch.from_numpy(1 - self.last_of_step / len(self.tokens))
         return self.model.to_grid(share[None])[0].round(decimals=4).tolist()
 
@@ -89,11 +93,13 @@ def draw(
     A machine's speed drifts over minutes, so each round is compared with its own neighbors.
     Pixels are not timed: they cost every method the same.
     """
-    drawn, one_batch = Drawn(model, len(prompts)), range(min(batch_size, len(prompts)))
+    drawn = Drawn(model, len(prompts))
+    one_batch = range(min(batch_size, len(prompts)))
 
     def seconds_an_image(which: Decoder, indices: range, keep: bool = False) -> float:
         began = time.perf_counter()
-        part, first = prompts[indices.start : indices.stop], seed + indices.start
+        part = prompts[indices.start : indices.stop]
+        first = seed + indices.start
         report = progress if keep else None
         for result in which.stream(part, seed=first, batch_size=batch_size, progress=report):
             if result.error is not None:

@@ -133,10 +133,6 @@ def fit(image: Image.Image, height: int, width: int) -> Image.Image:
     return ImageOps.fit(_to_rgb(image), (width, height), Image.Resampling.BICUBIC)
 
 
-def square(image: Image.Image, side: int) -> Image.Image:
-    return fit(image, side, side)
-
-
 def read(path: Path, height: int, width: int | None = None) -> Image.Image | None:
     """Its `fit`. A file that cannot be read is named in a warning, and gives None."""
     try:

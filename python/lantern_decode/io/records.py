@@ -62,6 +62,8 @@ def _json_values(text: str) -> list[Any]:
         level = values
         for _ in range(MAX_DEPTH):
             level = [member for value in level for member in _members(value)]
+    except json.JSONDecodeError as error:
+        raise BadValue(f"line {error.lineno} is not JSON: {error.msg}") from None
     except RecursionError:
         level = [None]
     if level:
@@ -77,7 +79,8 @@ def _unwrap(value: dict[str, Any], wanted: Sequence[str]) -> list[Any]:
         return [value]
     if isinstance(value.get("annotations"), list):  # COCO
         return value["annotations"]
-    if all(isinstance(x, dict) and {*map(fold, x)} & {*wanted} for x in value.values()):  # MJHQ
+    objects = [x for x in value.values() if isinstance(x, dict)]
+    if len(objects) == len(value) and any(fold(k) in wanted for x in objects for k in x):  # MJHQ
         return [{"id": name} | entry for name, entry in value.items()]
     if key is None:
         are_fields = len(wanted) == 1 or any(k in KNOWN or "prompt" in k for k in keys)

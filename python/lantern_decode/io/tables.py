@@ -28,7 +28,7 @@ def _split(text: str, separator: str, **options: Any) -> list[list[str]]:
 def find_header(lines: list[str], wanted: Collection[str], *, expected: bool) -> Header | None:
     """The line that names a `wanted` column. Unless a table is `expected`, it may be a prompt."""
     top = [(n, x[:10_000]) for n, x in enumerate(lines[:_TITLE_LINES]) if not BLANK.fullmatch(x)]
-    lone = None  # a name alone on its line, which may be the title of a header below it
+    likely = None  # the first such line, which may yet prove to be a title
     for place, (number, line) in enumerate(top):
         separator = max("\t,;|", key=line.count)
         names = [name.strip() for name in _split(line.rstrip("| "), separator)[0]]
@@ -36,15 +36,15 @@ def find_header(lines: list[str], wanted: Collection[str], *, expected: bool) ->
         if folded.isdisjoint(wanted):
             continue
         header = Header(number, separator if len(names) > 1 else _NO_SEPARATOR, names)
-        if len(folded) > 1:
-            plain = len(folded & KNOWN) > 1 or "prompt" in folded or "caption" in folded
-            sure = folded <= KNOWN if ", " in line else plain  # "a poster, caption, red" is not
-            titled = lone is None or lone.separator != _NO_SEPARATOR  # as by "Prompts,,"
-            if sure or separator == "\t" or (expected and titled):
-                return header
-        elif place == 0 or (expected and not lone) or (place == 1 and "prompt" in folded and lone):
-            lone = header
-    return lone
+        plain = len(folded & KNOWN) > 1 or "prompt" in folded or "caption" in folded
+        sure = folded <= KNOWN if ", " in line else plain  # "a poster, caption, red" is a prompt
+        if len(folded) > 1 and (sure or separator == "\t"):
+            return header
+        titled = place == 1 and fold(top[0][1]).strip(",;|") in ("prompts", "captions")
+        first = likely is None and (expected or place == 0)
+        if (first or (titled and ", " not in line)) and (expected or len(folded) == 1):
+            likely = header
+    return likely
 
 
 def read_rows(lines: list[str], header: Header, is_csv: bool) -> list[dict[str, str]]:

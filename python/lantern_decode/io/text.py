@@ -39,7 +39,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     if control := re.search(r"[\0-\x08\x0e-\x1a]|\x1b\$", text):  # as in UTF-16 and ISO-2022
         line = text.count("\n", 0, control.start()) + 1
         raise BadValue(
-            f"line {line} of {path} is not {encoding} text; save the file as UTF-8, or give its "
-            "--encoding, such as cp1252, mac_roman, gbk or utf-16-le"
+            f"line {line} of {path} has a byte that is not {encoding} text; save the file as "
+            "UTF-8, or give its --encoding, such as cp1252, mac_roman, gbk or utf-16-le"
         )
     return text

@@ -1,6 +1,8 @@
 import pytest
 
 from lantern_decode.cli.main import main
+from lantern_decode.evaluation import charts
+from lantern_decode.jobs import model_files
 
 
 @pytest.fixture
@@ -15,3 +17,24 @@ def failing(capsys):
         return errors
 
     return run
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Call it, and from then on a job may neither fetch nor load a model's weights."""
+
+    def forbidden(*_, **__):
+        pytest.fail("the weights were read before the refusal")
+
+    def forbid():
+        monkeypatch.setattr(model_files, "load_model", forbidden)
+        monkeypatch.setattr(model_files.RunModel, "fingerprints", property(forbidden))
+
+    return forbid
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    """Drawing them takes longer than a tiny sweep."""
+    for name in ("trade_off", "acceptance", "ambiguity"):
+        monkeypatch.setattr(charts, name, lambda *_: None)

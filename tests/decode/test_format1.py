@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from lantern_decode.cli import options
+from support.commands import records
 
 OLD = Path(__file__).parents[1] / "data/format1"
 MODEL = ["--model", "gpt.pt", "--vq", "vq.pt", "--grid", 4, "--heads", 2, "--device", "cpu"]
@@ -43,10 +43,11 @@ def test_generate_resumes_with_its_draft_and_gives_the_same_images(name, lantern
     Path(name, "00002.png").unlink()
     printed = lantern(*generate(name))
     assert "2 new and 1 earlier" in printed and "did not record the dtype" in printed
-    assert results.read_bytes() == (OLD / results).read_bytes()
+    for ours, theirs in zip(records(name), records(OLD / name), strict=True):
+        assert theirs.items() <= ours.items()
     with Image.open(f"{name}/00002.png") as ours, Image.open(OLD / name / "00002.png") as theirs:
         assert ours.tobytes() == theirs.tobytes()
-    assert json.loads(Path(name, "run.json").read_text())["format"] == 2
+    assert json.loads(Path(name, "run.json").read_text())["format"] == 3
     assert "warning" not in lantern(*generate(name))
 
 
@@ -67,7 +68,7 @@ def test_another_model_is_refused(lantern):
         assert "model is" in lantern(*command, fails=True)
 
 
-def test_a_sweep_keeps_its_rows_and_draws_the_missing_one_as_before(lantern):
+def test_a_sweep_keeps_its_rows_and_draws_the_missing_one_as_before(lantern, no_charts):
     Path("sweep/rows/static-exact.json").unlink()
     assert "another --drafter" in lantern(*SWEEP, "--draft", "jacobi", fails=True)
     lantern(*SWEEP, "--drafter", "drafter", "--draft", "static", "--window", 4)
@@ -104,9 +105,8 @@ def test_training_on_images_keeps_the_labels_that_it_began_with(lantern):
     assert "warning" not in lantern(*command, "from-images")
 
 
-def test_a_flag_that_it_never_knew_is_a_difference(lantern, monkeypatch):
-    monkeypatch.setattr(options, "negative_prompt", lambda *_: "blur")  # as for a text model
-    assert "negative_prompt is not set there" in lantern(*generate("jacobi"), fails=True)
+def test_a_flag_that_it_never_knew_is_a_difference(lantern):
+    assert "layout is not set there" in lantern(*generate("jacobi"), "--layout", "dpg", fails=True)
 
 
 def test_a_recorded_tree_is_compared_by_its_paths(lantern):

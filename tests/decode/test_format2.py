@@ -10,6 +10,10 @@ import torch
 from PIL import Image, ImageChops
 from safetensors.torch import load_file
 
+from lantern_decode.io import fingerprints, runs
+from lantern_decode.models.janus import Janus
+from lantern_decode.training import token_set
+
 DATA = Path(__file__).parents[1] / "data"
 OLD = DATA / "format2/runs"
 COMMANDS = json.loads((DATA / "format2/commands.json").read_text())
@@ -67,8 +71,8 @@ def tokens_by_method(folder):
     return found
 
 
-def test_a_sweep_keeps_its_rows_and_draws_the_missing_ones_as_before(lantern):
-    for pattern in ("recall-exact-*", "jacobi-bounded-*"):
+def test_a_sweep_keeps_its_rows_and_draws_the_missing_ones_as_before(lantern, no_charts):
+    for pattern in ("none-exact-*", "recall-exact-*", "jacobi-bounded-*"):
         for path in Path("runs/sweep/rows").glob(pattern):
             path.unlink()
     lantern(*command("sweep"))
@@ -85,6 +89,66 @@ def test_training_ends_as_it_would_have(name, lantern):
     expected = lines(f"{name}-finished.jsonl")
     for ours, theirs in zip(lines(f"runs/{name}/history.jsonl"), expected, strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def amend(name, **changes):
+    """Makes a frozen folder into one that 0.2.0 wrote for another command."""
+    record = Path("runs", name, "run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | changes))
+
+
+def test_a_folder_that_began_in_format_1_keeps_the_first_prompts(lantern):
+    labels = [2, 1, 0] * 7 + [0, 1] * 10
+    amend("from-samples", choice="first", prompts=runs.digest(labels[:20]))
+    for _ in range(2):  # the second time, the folder is in today's format
+        Path("runs/from-samples/tokens/000000.safetensors").unlink()
+        lantern(*command("from-samples"), "--label", *labels)
+        assert token_set.read(Path("runs/from-samples/tokens"), 20)[0] == labels[:20]
+    assert "choice" not in Path("runs/from-samples/run.json").read_text()
+    assert "prompts is" in lantern(*command("from-samples"), "--label", 1, fails=True)
+
+
+def test_so_does_such_a_sweep(lantern, no_charts):
+    amend("sweep", choice="first")  # its prompts, 0 1 2 0 1 2 0 1, are these labels' first eight
+    for path in Path("runs/sweep/rows").glob("recall-exact-*"):
+        path.unlink()
+    lantern(*command("sweep"), "--label", *[0, 1, 2] * 6)
+    assert tokens_by_method("runs/sweep") == tokens_by_method(OLD / "sweep")
+
+
+def test_a_sweep_keeps_the_default_k_that_it_began_with(lantern, no_charts):
+    whole = " ".join(command("sweep")).replace(" --k 5", "").split()
+    lantern(*whole, "--draft", "jacobi", "--rule", "bounded")
+    rows = [json.loads(path.read_text()) for path in Path("runs/sweep/rows").glob("jacobi*.json")]
+    assert {row["method"]["k"] for row in rows} == {None, 5, 11}
+
+
+def test_labels_that_would_be_refused_today_are_kept(lantern):
+    shutil.rmtree("pictures/Coat")  # two named classes, for a model of three
+    paths = sorted(Path("pictures").glob("*/*.png"))
+    amend("from-images", images=runs.digest([fingerprints.of_files(paths), [0, 0, 1, 1]]))
+    for _ in range(2):
+        Path("runs/from-images/tokens/000000.safetensors").unlink()
+        lantern(*command("from-images"))
+        assert token_set.read(Path("runs/from-images/tokens"), 4)[0] == [0, 0, 1, 1]
+    lantern(*command("from-images"), "--out", "fresh", fails=True)
+
+
+def test_janus_reads_a_typed_prompt_unstripped_as_it_did(lantern, monkeypatch):
+    texts = []
+    text_ids = Janus.text_ids
+    monkeypatch.setattr(Janus, "text_ids", lambda self, x: texts.append(x) or text_ids(self, x))
+    amend("janus", prompts=runs.digest(["a red fox "]))
+    Path("runs/janus/results.jsonl").write_text("")
+    typed = ["generate", "--model", "janus", "--device", "cpu", "--prompt", "a red fox "]
+    for folder, ending in (("runs/janus", "fox \n"), ("fresh", "fox\n")):
+        lantern(*typed, "--out", folder)
+        assert ending in texts[-1]
+
+
+def test_more_images_a_prompt_keep_those_that_are_there(lantern):
+    assert "3 new and 3 earlier" in lantern(*command("none"), "--per-prompt", 2)
+    assert lines("runs/none/results.jsonl")[:3] == lines(OLD / "none/results.jsonl")
 
 
 def test_pickled_results_open():

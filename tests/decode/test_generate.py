@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import tracemalloc
 from pathlib import Path
@@ -9,8 +10,10 @@ import torch
 from PIL import Image
 
 import lantern_decode as ld
-from lantern_decode.cli import methods
-from lantern_decode.io import checkpoints, image_folder, images
+from lantern_decode import jobs
+from lantern_decode.io import checkpoints, images
+from lantern_decode.jobs import image_folder, layouts
+from support.commands import records, saved_model
 from support.faulty import overflowing
 from support.models import llamagen, save
 
@@ -20,20 +23,21 @@ LABELS = ["--label", 2, 0, 1, 1, 2]
 
 @pytest.fixture
 def command(tmp_path):
-    return ["generate", *save(llamagen(), tmp_path), "--batch-size", 2]
+    # In a GPU's default dtype, another batch or size can round an image differently.
+    return ["generate", *save(llamagen(), tmp_path), "--batch-size", 2, "--dtype", "float32"]
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+    """Without run.json, which on a GPU records the batch size."""
+    kept = (path for path in folder.iterdir() if path.name not in (".lock", "run.json"))
+    return {path.name: path.read_bytes() for path in kept}
 
 
-def test_outputs_match_the_python_api(command, lantern, tmp_path):
-    assert "5 new" in lantern(
-        *command, *LABELS, "--seed", 7, "--nodes", 4, "--out", tmp_path / "out"
-    )
-    lines = (tmp_path / "out/results.jsonl").read_text().splitlines()
-    expected = ld.Decoder(llamagen(), nodes=4).generate(LABELS[1:], seed=7)
-    for record, result in zip(map(json.loads, lines), expected, strict=True):
+def test_outputs_match_the_python_api(lantern, tmp_path):
+    flags = [*save(llamagen(), tmp_path), *LABELS, "--seed", 7, "--nodes", 4]
+    assert "5 new" in lantern("generate", *flags, "--out", tmp_path / "out")
+    expected = ld.Decoder(saved_model(tmp_path), nodes=4).generate(LABELS[1:], seed=7)
+    for record, result in zip(records(tmp_path / "out"), expected, strict=True):
         found = [record[key] for key in ("label", "seed", "tokens", "steps")]
         assert found == [result.prompt, result.seed, result.tokens, result.steps]
         with Image.open(tmp_path / "out" / record["file"]) as image:
@@ -43,17 +47,18 @@ def test_outputs_match_the_python_api(command, lantern, tmp_path):
 @pytest.mark.parametrize(
     "rule",
     [
-        ["lantern", "--delta", 0.5],
-        ["lantern++", "--ratio", 9],
+        ["lantern", "--k", 11, "--delta", 0.5],
+        ["lantern++", "--k", 10, "--ratio", 9],
         ["bounded", "--k", 5, "--delta", 0.9],
     ],
 )
 def test_rules_and_a_tree_of_ones_own(rule, command, lantern, tmp_path):
     drafting = ["--drafter", tmp_path / "drafter", "--draft", "static", "--tree", "[[0],[1],[0,0]]"]
     lantern(*command, *LABELS, *drafting, "--rule", *rule, "--out", tmp_path / "out")
-    records = list(map(json.loads, (tmp_path / "out/results.jsonl").read_text().splitlines()))
-    assert sum(record["relaxed"] for record in records) > 0
-    assert min(record["steps"] for record in records) >= 6  # at most 3 tokens a step
+    assert sum(record["relaxed"] for record in records(tmp_path / "out")) > 0
+    assert (
+        min(record["steps"] for record in records(tmp_path / "out")) >= 6
+    )  # at most 3 tokens a step
 
 
 def test_resumes_after_a_kill(command, lantern, tmp_path):
@@ -95,7 +100,7 @@ def test_nothing_is_overwritten(command, lantern, tmp_path):
         (["--prompts", "absent.txt"], "absent.txt"),
         (["--label", 0, "--draft", "dynamic"], "needs a drafter"),
         (["--label", 0, "--rule", "lantern", "--delta", 2], "delta must be"),
-        (["--label", 0, "--rule", "lantern", "--k", 12], "k must be below"),
+        (["--label", 0, "--rule", "bounded", "--k", 12], "k must be below"),
         (["--label", 0, "--temperature", -1], "temperature"),
         (["--label", 0, "--draft", "recall", "--rule", "bounded"], "corrected"),
         (["--label", 0, "--nodes", 257], "nodes"),
@@ -104,36 +109,31 @@ def test_nothing_is_overwritten(command, lantern, tmp_path):
         (["--label", 0, "--rule", "os:system"], "file.py:name"),
         (["--label", 0, "--tree", "[[1]]"], "gap"),
         (["--label", 0, "--model", "absent.pt"], "absent.pt does not exist"),
+        (["--label", 0, "--vq", "absent.pt"], "absent.pt does not exist"),
+        (["--label", 0, "--drafter", "absent"], "absent does not exist"),
+        (["--label", 0, "--drafter", "demo"], "not a drafter for this model"),
+        (["--label", 0, "--delta", 0.4], "--delta"),
+        (["--label", 0, "--rule", "lantern"], "--drafter"),
+        (["--label", 0, "--column", "text"], "--prompts"),
+        (["--label", 0, "--count", 4, "--per-prompt", 2], "--per-prompt"),
+        (["--label", 0, "--layout", "geneval"], "tag"),
+        (["--label", 0, "--layout", "dpg"], "name"),
+        (["--label", 0, "--grid", "2x8"], "square"),
     ],
 )
-def test_one_line_before_any_work(flags, message, command, lantern, tmp_path):
+def test_one_line_before_any_work(flags, message, command, lantern, no_weights, tmp_path):
+    no_weights()
     assert message in lantern(*command, *flags, "--out", tmp_path / "out", fails=True)
     assert not (tmp_path / "out").exists()
-
-
-def test_a_budget_without_its_rule_is_pointed_out(command, lantern, tmp_path):
-    assert "no effect" in lantern(*command, "--label", 0, "--delta", 0.4, "--out", tmp_path / "out")
-
-
-def test_two_ranks_share_the_prompts(command, lantern, torchrun, tmp_path):
-    command += ["--drafter", tmp_path / "drafter", "--draft", "corrected", "--npz"]
-    torchrun(*command, *LABELS, "--out", tmp_path / "two")
-    agreed = json.loads((tmp_path / "two/run.json").read_text())["nodes"]
-    lantern(*command, *LABELS, "--nodes", agreed, "--out", tmp_path / "one")
-    assert contents(tmp_path / "two") == contents(tmp_path / "one")
-
-
-def records(folder):
-    return list(map(json.loads, (folder / "results.jsonl").read_text().splitlines()))
 
 
 @pytest.mark.parametrize("text", ["[(0,), (0, 0)]", "tree = [\n  [0, 0], [0],  # two\n]\n"])
 def test_trees_as_medusa_and_eagle_write_them(text, tmp_path):
     (tmp_path / "tree.py").write_text(text)
     for given in (text, str(tmp_path / "tree.py")):
-        assert sorted(map(list, methods.parse_tree(given))) == [[0], [0, 0]]
+        assert sorted(map(list, jobs.read_tree(given))) == [[0], [0, 0]]
     with pytest.raises(ValueError, match="--tree"):
-        methods.parse_tree("[print(1)]")
+        jobs.read_tree("[print(1)]")
 
 
 def test_a_count_of_every_class_as_an_npz(command, lantern, tmp_path):
@@ -162,12 +162,13 @@ def test_neither_results_nor_the_npz_are_held_in_memory(tmp_path):
     Image.new("RGB", (64, 64)).save(tmp_path / "00000.png")
     for index in range(1, count):
         (tmp_path / f"{index:05}.png").hardlink_to(tmp_path / "00000.png")
+    layout = layouts.Flat(tmp_path, [], 1)
     peaks = []
     for _ in range(2):  # once, Python may import a module or enlarge its table of names
         (tmp_path / "results.jsonl").write_text("".join(reversed(lines)))
         tracemalloc.start()
-        assert image_folder.tidy(tmp_path, count).all()
-        image_folder.write_npz(tmp_path, count, 64)
+        assert image_folder.tidy(layout, count).all()
+        image_folder.write_npz(layout, count, 64, 64)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert min(peaks) < 600_000  # each is 2.4 MB
@@ -180,8 +181,10 @@ def test_pixels_that_are_not_numbers_are_refused():
 
 
 def test_the_default_draws_plain_samplings_images_and_says_its_size(command, lantern, tmp_path):
-    assert "--nodes auto chose" in lantern(*command, *LABELS, "--out", tmp_path / "auto")
-    lantern(*command, *LABELS, "--nodes", 1, "--out", tmp_path / "plain")
+    printed = lantern(*command, *LABELS, "--out", tmp_path / "auto")
+    recorded = json.loads((tmp_path / "auto/run.json").read_text())["nodes"]
+    assert ("--nodes auto chose" in printed) == (recorded == "auto")
+    lantern(*command, *LABELS, "--draft", "none", "--out", tmp_path / "plain")
     drafting = ["--nodes", 8, "--drafter", tmp_path / "drafter"]
     lantern(*command, *LABELS, *drafting, "--out", tmp_path / "eight")
     auto, plain, eight = (records(tmp_path / name) for name in ("auto", "plain", "eight"))
@@ -203,13 +206,14 @@ def test_a_negative_prompt(hub, lantern, failing, tmp_path):
     flags = [*save(llamagen(caption=(8, 512)), tmp_path), "--prompt", "a fox", "--nodes", 1]
     flags += ["--text-encoder", hub("google/flan-t5-small"), "--out", tmp_path / "out"]
     lantern("generate", *flags, "--negative-prompt", "blur")
-    model = ld.load_model(tmp_path / "gpt.pt", grid=4, heads=2, text_encoder="google/flan-t5-small")
+    model = saved_model(tmp_path, text_encoder="google/flan-t5-small")
     requests = [ld.Request("a fox", seed=0, negative_prompt=text) for text in ("blur", None)]
-    steered, usual = ld.Decoder(model, nodes=1).generate(requests)
+    steered, usual = ld.Decoder(model, nodes=1).generate(requests, batch_size=1)
     assert records(tmp_path / "out")[0]["tokens"] == steered.tokens != usual.tokens
-    # The same encoder under another name is no difference, so the first one named is the prompt.
-    folder = checkpoints.locate("google/flan-t5-small")
-    assert "run: negative_prompt is blur" in failing("generate", *flags, "--text-encoder", folder)
+    assert "run: negative_prompt is blur" in failing("generate", *flags)
+    # The same encoder under another name is no difference.
+    flags += ["--negative-prompt", "blur", "--text-encoder"]
+    assert "0 new" in lantern("generate", *flags, checkpoints.locate("google/flan-t5-small"))
 
 
 def test_ones_own_drafter_and_rule_come_only_from_the_command_line(command, lantern, tmp_path):
@@ -245,3 +249,21 @@ def test_slips_in_a_typed_prompt(command, failing, capsys, tmp_path):
     with pytest.raises(SystemExit):
         failing(*command, "a dog\udc92s bone")
     assert "terminal's encoding" in capsys.readouterr().err
+
+
+def test_no_guidance_is_told_from_no_prompt(command, lantern, tmp_path):
+    command += ["--label", 0, "--nodes", 1, "--cfg"]
+    assert "--cfg 1 is guidance off" in lantern(*command, 0, "--out", tmp_path / "zero")
+    assert "warning" not in lantern(*command, 1, "--out", tmp_path / "one")
+
+
+def test_the_demo_model_needs_no_other_flag(lantern, tmp_path):
+    lantern("generate", "--model", "demo", "--drafter", "demo", "--label", 7, "--out", tmp_path)
+    with Image.open(tmp_path / "00000.png") as image:
+        assert image.size == (32, 32)
+
+
+def test_the_version(lantern, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        lantern("--version")
+    assert re.fullmatch(r"lantern-kernels \d+\.\d+\.\d+\S*\n", capsys.readouterr().out)

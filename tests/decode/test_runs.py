@@ -2,17 +2,19 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lantern_decode import Decoder
-from lantern_decode.cli import generate
+from lantern_decode import method
 from lantern_decode.cli.main import main
-from lantern_decode.engine.tuner import Choice
 from lantern_decode.io import fingerprints, runs
+from lantern_decode.jobs import generation
+from lantern_decode.jobs.run_folder import RunFolder
 from support import families
+from support.commands import records
 from support.models import llamagen, save
 
 
@@ -22,15 +24,19 @@ def command(tmp_path, monkeypatch):
     return ["generate", *save(llamagen(), tmp_path), "--label", 1, 0, "--out", "out"]
 
 
+def recorded():
+    return json.loads(Path("out/run.json").read_text())
+
+
 STATIC = "--drafter drafter --draft static --tree"
 
 
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ("--draft none", "--draft none --window 3 --drafter drafter --rule bounded"),
+        ("--draft none", "--draft none --drafter drafter"),
         ("--draft jacobi", "--draft jacobi --window 32 --delta 0.3 --k 4 --drafter drafter"),
-        ("--nodes 1", "--nodes 8 --drafter drafter --batch-size 1"),
+        ("--draft none", "--nodes 1 --batch-size 1"),
         ("--window 7", "--draft jacobi --nodes 8"),
         ("--drafter drafter --draft dynamic", "--drafter drafter --nodes 59 --depth 5 --beam 10"),
         ("--top-k 0", "--top-k 12 --batch-size 1"),
@@ -43,18 +49,37 @@ def test_a_setting_without_effect_does_not_count(first, second, command, lantern
     assert "0 new and 2 earlier" in lantern(*command, *second.split())
 
 
+def test_under_recall_the_size_counts_only_where_it_can_show(command, lantern, monkeypatch):
+    bigger = ["--nodes", 8, "--drafter", "drafter"]
+    for module in (generation, method):
+        monkeypatch.setattr(module, "batch_shows", lambda model: shows)
+    shows = False
+    lantern(*command, "--nodes", 1)
+    assert "0 new" in lantern(*command, *bigger)
+    assert (recorded()["nodes"], recorded()["batch_size"]) == ("auto", None)
+
+    shows = True
+    shutil.rmtree("out")
+    lantern(*command, "--batch-size", 1)
+    began = recorded()
+    assert began["nodes"] > 1 and began["batch_size"] == 1
+    assert "0 new" in lantern(*command) and recorded() == began
+    assert "nodes is" in lantern(*command, "--nodes", 3, fails=True)
+
+
 @pytest.mark.parametrize(
     ("flags", "key"),
     [
-        ("--dtype bfloat16", "dtype"),
+        ("--dtype float16", "dtype"),
         ("--window 3", "window"),
         ("--top-p 0.5", "top_p"),
         ("--rule bounded", "rule"),
         ("--draft none", "draft"),
     ],
 )
-def test_a_setting_with_an_effect_does(flags, key, command, lantern):
+def test_a_setting_with_an_effect_does(flags, key, command, lantern, no_weights):
     lantern(*command, "--draft", "jacobi")
+    no_weights()
     assert f"run: {key} is" in lantern(*command, *flags.split(), fails=True)
 
 
@@ -84,38 +109,27 @@ def test_a_head_and_a_config_count(tmp_path):
     assert len(found) == 2 and fingerprints.of_checkpoint(folder) not in found
 
 
-@pytest.mark.parametrize(
-    ("flags", "size"),
-    [("--drafter drafter --draft corrected", "nodes"), ("--rule bounded", "window")],
-)
-def test_a_run_keeps_the_size_that_auto_chose(flags, size, command, lantern, tmp_path, monkeypatch):
-    command += flags.split()
-    sizes = iter([4, 8])  # as if the machine were busier the second time
-
-    def calibrate(self, _):
-        return Choice(next(sizes), 2, 1.5, True) if len(self._methods) > 1 else None
-
-    monkeypatch.setattr(Decoder, "calibrate", calibrate)
-    assert "chose 4: expect 2.0 tokens a step, 1.50 times" in lantern(*command)
-    assert json.loads((tmp_path / "out/run.json").read_text())[size] == 4 - (size == "window")
-    whole = (tmp_path / "out/results.jsonl").read_text()
-    (tmp_path / "out/00001.png").unlink()
-    assert "1 new" in lantern(*command) and (tmp_path / "out/results.jsonl").read_text() == whole
-    assert "0 new" in lantern(*command, "--nodes", 4)
-    assert f"{size} is" in lantern(*command, "--nodes", 8, fails=True)
+def test_a_run_goes_on_with_what_it_recorded(command, lantern):
+    drafting = ["--drafter", "drafter", "--rule", "bounded"]
+    lantern(*command, *drafting, "--draft", "dynamic", "--nodes", 5, "--k", 7, "--dtype", "float16")
+    whole = records("out")
+    Path("out/00001.png").unlink()
+    bare = ["generate", "--model", "gpt.pt", "--vq", "vq.pt", "--label", 1, 0, "--out", "out"]
+    assert "1 new" in lantern(*bare, *drafting)
+    assert records("out") == whole
 
 
 def test_a_run_that_wrote_nothing_starts_again(command, lantern, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(generate, "_draw", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        patch.setattr(generation, "_draw", lambda *_: torch.empty(2**60, dtype=torch.uint8))
         assert "out of memory" in lantern(*command, fails=True)
     assert "2 new" in lantern(*command, "--seed", 5)
 
 
-def test_but_not_while_it_is_running(command, lantern, tmp_path, monkeypatch):
+def test_but_not_while_it_is_running(command, lantern, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("RANK", "1"), patch.setenv("WORLD_SIZE", "2")
-        running = runs.claim(tmp_path / "out", {"command": "generate"}, [], dict)
+        running = RunFolder("out", "generate", []).claim({})
         running.__enter__()
     assert "different run" in lantern(*command, fails=True)
     running.__exit__(None, None, None)
@@ -158,9 +172,9 @@ def test_a_stray_variable_leaves_one_process(variable, command, lantern, monkeyp
     assert "2 new" in lantern(*command)
 
 
-@pytest.mark.parametrize("bug", [lambda *_: int("x"), lambda *_: json.loads("{"), runs.lock])
+@pytest.mark.parametrize("bug", [lambda *_: int("x"), lambda *_: json.loads("{"), runs.digest])
 def test_a_bug_keeps_its_traceback(bug, command, monkeypatch):
-    monkeypatch.setattr(generate, "_draw", bug)
+    monkeypatch.setattr(generation, "_draw", bug)
     with pytest.raises((ValueError, TypeError)):
         main(list(map(str, command)))
 
@@ -175,11 +189,6 @@ def test_so_does_a_slip_inside_our_own_code(command, monkeypatch):
 def test_a_relaxed_rule_never_goes_on_with_an_exact_run(first, command, lantern, failing):
     lantern(*command, "--nodes", 1, *first.split())
     assert "rule is exact there" in failing(*command, "--rule", "bounded", "--nodes", 4)
-
-
-@pytest.mark.parametrize("plain", ["--draft none", "--nodes 1"])
-def test_a_rule_without_drafts_is_pointed_out(plain, command, lantern):
-    assert "--rule has no effect" in lantern(*command, *plain.split(), "--rule", "bounded")
 
 
 def test_another_commands_folder_is_never_taken(command, lantern, tmp_path):

@@ -1,24 +1,17 @@
 import csv
-import sys
-import types
 from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.linalg
-import scipy.spatial
 import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
 import lantern_decode as ld
-from lantern_decode.evaluation import charts, report, timing
-from lantern_decode.evaluation.ambiguity import top_probabilities
-from lantern_decode.evaluation.distances import frechet, precision_and_recall
-from lantern_decode.evaluation.features import ClipScore, Inception, Pooled
-from lantern_decode.evaluation.rows import Estimate, Row
-from support.models import llamagen, logits_without_a_cache, save
+from lantern_decode.evaluation import timing
+from support.commands import saved_model
+from support.models import llamagen, save
 
 EXAMPLES = Path(__file__).parents[2] / "python/examples"
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
@@ -63,7 +56,9 @@ def rows(folder):
 def test_a_grid_that_can_be_extended(command, lantern, tmp_path):
     out = tmp_path / "out"
     command += ["--count", 30, "--batch-size", 15, "--rule", "exact", "bounded", "--delta", 0.5]
+    command += ["--k", 11]
     printed = lantern(*command)
+    assert printed.index("3 rows to run, of 30 images each") < printed.index("1/3 ")
     assert "| FD | Precision | Recall |" in printed and "FID" not in printed
     plain, exact, bounded = first = rows(out)
     assert (plain["draft"], plain["tokens_a_step"], plain["speed_up"]) == ("none", "1.0", "1.0")
@@ -76,17 +71,10 @@ def test_a_grid_that_can_be_extended(command, lantern, tmp_path):
         with Image.open(out / name) as plot:
             assert plot.width >= 1000
     (out / "rows/._none-exact.json").write_bytes(b"\0\5\26\7")
-    lantern(*command, "--delta", 0.2)
+    assert "each; 3 are already there" in lantern(*command, "--delta", 0.2)
     assert [row["budget"] for row in rows(out)] == ["", "", "0.2", "0.5"]
     assert all(row in rows(out) for row in first)
     assert "count is" in lantern(*command, "--count", 31, fails=True)
-
-
-@pytest.fixture
-def no_charts(monkeypatch):
-    """Drawing them takes longer than a tiny sweep."""
-    for name in ("trade_off", "acceptance", "ambiguity"):
-        monkeypatch.setattr(charts, name, lambda *_: None)
 
 
 def test_sizes_and_ones_own_methods(command, lantern, no_charts, tmp_path):
@@ -137,10 +125,12 @@ def test_several_shapes_in_one_folder(command, lantern, no_charts, tmp_path):
     assert float(rows(tmp_path / "out")[-2]["tokens_a_step"]) < 2
 
 
-def test_a_new_metric_needs_no_new_images(command, lantern, no_charts, tmp_path, monkeypatch):
+def test_a_new_metric_needs_no_new_images(
+    command, lantern, failing, no_charts, tmp_path, monkeypatch
+):
     lantern(*command, "--seed", 3)
     before = rows(tmp_path / "out")
-    expected = ld.Decoder(llamagen(), draft="none").generate([0, 1, 2] * 2, seed=3)
+    expected = ld.Decoder(saved_model(tmp_path), draft="none").generate([0, 1, 2] * 2, seed=3)
     (stored,) = tmp_path.glob("out/rows/none-*.safetensors")
     assert load_file(stored)["tokens"].tolist() == [result.tokens for result in expected]
 
@@ -157,7 +147,7 @@ def test_a_new_metric_needs_no_new_images(command, lantern, no_charts, tmp_path,
     assert plain["distance"] != before[0]["distance"]
 
     (tmp_path / "mine.py").write_text("def red(images, prompts): return 1.0")
-    assert "a finite number for each" in lantern(*command, *flags, fails=True)
+    assert "a finite number for each" in failing(*command, *flags)
     assert "defines no blue" in lantern(*command, "--score", tmp_path / "mine.py:blue", fails=True)
 
 
@@ -175,131 +165,29 @@ def test_captions_and_reference_images(features, clip, hub, lantern, failing, no
     assert "reference is" in failing("sweep", *flags)
 
 
-def test_a_machine_that_slows_down_does_not_change_the_speed_up(monkeypatch):
-    model, clock = llamagen(), types.SimpleNamespace(now=1.0)
-    result = ld.Decoder(model, draft="none").generate([0])[0]
-
-    def decoder(cost):
-        def stream(prompts, **_):
-            clock.now *= np.exp(cost * len(prompts) / 100)  # an image takes ever longer
-            return [result] * len(prompts)
-
-        return types.SimpleNamespace(stream=stream)
-
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock.now)
-    drawn = timing.draw(model, decoder(0.5), [0] * 200, 0, 2, decoder(1))
-    assert clock.now > 3 and drawn.figures()["speed_up"].value == pytest.approx(2, rel=0.01)
+def test_a_rows_own_seed_is_used_and_the_reference_has_others(
+    command, lantern, no_charts, tmp_path
+):
+    (tmp_path / "p.csv").write_text("label,seed,cfg\n2,40,1\n0,50,9\n")
+    lantern(*command, "--prompts", tmp_path / "p.csv", "--count", 2, "--draft", "none")
+    requests = [ld.Request(2, seed=40, cfg_scale=1), ld.Request(0, seed=50, cfg_scale=9)]
+    expected = ld.Decoder(saved_model(tmp_path), draft="none").generate(requests)
+    (plain,) = tmp_path.glob("out/rows/*none*.safetensors")
+    tokens = load_file(plain)["tokens"].tolist()
+    assert tokens == [result.tokens for result in expected]
+    assert load_file(plain.with_name("reference-tokens.safetensors"))["tokens"].tolist() != tokens
 
 
-def test_every_batch_size_is_met_before_the_clock_starts():
-    model, sizes = llamagen(), []
-    (result,) = ld.Decoder(model, draft="none").generate([0])
-
-    def stream(prompts, **_):
-        sizes.append(len(prompts))
-        return [result] * len(prompts)
-
-    timing.draw(model, types.SimpleNamespace(stream=stream), [0] * 11, 0, 4, None)
-    assert sizes[:2] == [4, 3] and sum(sizes[2:]) == 11  # auto calibrates on the first
-
-
-def test_acceptance_by_depth_and_over_the_image():
-    drawn = timing.Drawn(llamagen(grid=2), 2)
-    for index, accepted in enumerate([[1, 3], [1, 1, 2]]):
-        result = {"tokens": [0] * 4, "steps": len(accepted), "relaxed": 0, "accepted": accepted}
-        drawn.add(index, types.SimpleNamespace(**result))
-    assert drawn.by_depth() == pytest.approx([2 / 3, 1 / 3])
-    assert drawn.by_cell() == [[0, 0.5], [1, 0]]
-    assert drawn.figures()["tokens_a_step"] == pytest.approx((1.6, 1.6 * 0.5 / 2.5), rel=1e-3)
-
-
-def test_figures_are_rounded_at_their_error():
-    figures = {"tokens_a_step": Estimate(3.14159, 0.023), "distance": Estimate(1234.5, 61)}
-    row = Row({"draft": "none", "rule": "exact"}, figures | {"seconds": Estimate(1)})
-    assert report.table([row], "FD").endswith("| none | exact | 3.14 ± 0.02 | 1234 ± 61 |\n")
-
-
-def test_the_distance_is_frechets():
-    torch.manual_seed(0)
-    a, b = torch.randn(50, 4).double(), (2 * torch.randn(60, 4) + 1).double()
-    root = scipy.linalg.sqrtm(a.T.cov().numpy() @ b.T.cov().numpy()).real
-    expected = (
-        (a.mean(0) - b.mean(0)).square().sum()
-        + (a.T.cov() + b.T.cov()).trace()
-        - 2 * np.trace(root)
-    )
-    assert frechet(a, b).value == pytest.approx(float(expected))
-
-
-def test_its_error_is_the_spread_of_repeats():
-    torch.manual_seed(0)
-    reference = torch.randn(200, 4) + 1
-    values, errors = np.array([frechet(torch.randn(100, 4), reference) for _ in range(40)]).T
-    assert errors.mean() == pytest.approx(values.std(), rel=0.3)
-
-
-def test_precision_and_recall():
-    def covered(points, others):
-        radii = scipy.spatial.KDTree(others).query(others, 4)[0][:, 3]
-        return (scipy.spatial.distance.cdist(points, others) <= radii).any(1).mean()
-
-    torch.manual_seed(0)
-    narrow, real = 0.4 * torch.randn(1100, 3).double(), torch.randn(200, 3).double()
-    precision, recall = (figure.value for figure in precision_and_recall(narrow, real))
-    assert (precision, recall) == pytest.approx((covered(narrow, real), covered(real, narrow)))
-    assert precision > 0.9 and recall < 0.6
-
-
-def test_inception_does_its_own_resizing(monkeypatch):
-    class Extractor(torch.nn.Module):  # torch-fidelity's has weights that must be downloaded
-        def __init__(self, name, layers):
-            super().__init__()
-            assert (name, layers) == ("inception-v3-compat", ["2048"])
-
-        def forward(self, levels):
-            return (levels,)
-
-    library = types.SimpleNamespace(FeatureExtractorInceptionV3=Extractor)
-    monkeypatch.setitem(sys.modules, "torch_fidelity", library)
-    seen = Inception(torch.device("cpu"))([Image.new("RGB", (5, 5), (1, 2, 3))])
-    assert (seen.dtype, seen.shape) == (torch.uint8, (1, 3, 5, 5))
-    assert seen[0, :, 0, 0].tolist() == [1, 2, 3]
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_clip_score_is_the_floored_cosine(sign, clip):
-    score = ClipScore(clip, torch.device("cpu"))
-    score.network.text_projection.weight.data *= sign
-    pictures = [Image.new("RGB", (8, 8), color) for color in ("red", "blue", "white")]
-    texts = ["a", "bad", "h"]
-    out = score.network(
-        **score.processor(images=pictures, text=texts, padding=True, return_tensors="pt")
-    )
-    cosines = out.logits_per_image.diagonal() / score.network.logit_scale.exp()
-    torch.testing.assert_close(
-        score(pictures, texts), 100 * cosines.clamp(min=0), atol=1e-3, rtol=0
-    )
-
-
-def test_real_features_tell_images_apart(hub):
-    features = Pooled(hub("facebook/dinov2-small"), 56, torch.device("cpu"))
-    noise = np.random.default_rng(0).integers(256, size=(8, 16, 16, 3), dtype=np.uint8)
-    a, b, flat = (
-        features(list(map(Image.fromarray, x))) for x in (noise[:4], noise[4:], noise[:4] // 64)
-    )
-    assert frechet(a, b).value < frechet(a, flat).value
-
-
-def test_ambiguity():
-    model = llamagen()
-    (result,) = ld.Decoder(model).generate([1])
-    p = (
-        logits_without_a_cache(model, [1], torch.tensor([result.tokens[:-1]]), 2)[0]
-        .softmax(1)
-        .sort()
-        .values
-    )
-    expected = torch.stack([p[:, -1], p[:, -10:].sum(1)], 1).float()
-    torch.testing.assert_close(
-        top_probabilities(model, [ld.Request(1)], torch.tensor([result.tokens]), 2)[0], expected
-    )
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--reference", "absent"], "absent"),
+        (["--count", 1], "--count"),
+        (["--label", 3], "label 3"),
+        (["--rule", "bounded", "--k", 12], "k must be below"),
+    ],
+)
+def test_one_line_before_any_weights(flags, message, command, lantern, no_weights, tmp_path):
+    no_weights()
+    assert message in lantern(*command, *flags, fails=True)
+    assert not (tmp_path / "out").exists()

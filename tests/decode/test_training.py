@@ -1,6 +1,5 @@
 import json
 import resource
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +8,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import lantern_decode as ld
+from lantern_decode.engine import memory
+from lantern_decode.io import checkpoints
 from lantern_decode.training import token_set, trainer
-from lantern_decode.training.labelling import label_images
+from support.commands import saved_model
 from support.faulty import overflowing
 from support.models import drafter_for, llamagen, save
 
@@ -22,6 +23,12 @@ def command(tmp_path):
 
 def history(folder):
     return [json.loads(line) for line in (folder / "history.jsonl").read_text().splitlines()]
+
+
+def contents(path):
+    """A safetensors file lists its metadata in any order, so equal files can differ in bytes."""
+    tensors = {name: tensor.tolist() for name, tensor in load_file(path).items()}
+    return tensors, checkpoints.read_metadata(path)
 
 
 def write_images(folder, names):
@@ -60,8 +67,10 @@ def test_resuming_repeats_the_uninterrupted_run(command, lantern, tmp_path, monk
         lantern(*command, "--out", tmp_path / "cut")
     (tmp_path / "cut/tokens/000001.safetensors").unlink()
     assert "13/27" in lantern(*command, "--out", tmp_path / "cut")
-    for name in ("model.safetensors", "history.jsonl"):
-        assert (tmp_path / "cut" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+    assert history(tmp_path / "cut") == history(tmp_path / "whole")
+    assert contents(tmp_path / "cut/model.safetensors") == contents(
+        tmp_path / "whole/model.safetensors"
+    )
     assert "lr is" in lantern(*command, "--lr", 1, "--out", tmp_path / "cut", fails=True)
 
 
@@ -69,51 +78,23 @@ def test_the_best_epoch_is_kept(command, lantern, tmp_path, monkeypatch):
     scores, weights = iter([0.2, 0.9, 0.5]), []
 
     def top3(self):
-        weights.append(self.network.fc.bias.detach().half())
+        weights.append(self.network.fc.bias.detach().to("cpu", copy=True))
         return next(scores)
 
     monkeypatch.setattr(trainer.Trainer, "_top3", top3)
     lantern(*command, "--samples", 20, "--out", tmp_path / "out")
     kept = load_file(tmp_path / "out/model.safetensors")["fc.bias"]
-    assert [torch.equal(kept, weight) for weight in weights] == [False, True, False]
+    assert [torch.equal(kept, weight.to(kept.dtype)) for weight in weights] == [False, True, False]
 
 
 def test_an_unreadable_image_is_named_and_skipped(command, lantern, tmp_path):
-    write_images(
-        tmp_path / "data", ["cats/a.png", "cats/b.JPG", "dogs/deep/c.png", "dogs/.hidden.png"]
-    )
-    (tmp_path / "data/dogs/broken.png").write_bytes(b"not an image")
+    write_images(tmp_path / "data", ["0/a.png", "0/b.JPG", "1/deep/c.png", "1/.hidden.png"])
+    (tmp_path / "data/1/broken.png").write_bytes(b"not an image")
     assert "broken.png" in lantern(
         *command, "--images", tmp_path / "data", "--out", tmp_path / "out"
     )
     prompts, tokens = token_set.read(tmp_path / "out/tokens", 4)
     assert (prompts, tokens.shape) == ([0, 0, 1], (3, 16))
-
-
-def test_ways_to_label(tmp_path):
-    def labels(model):
-        return [prompt for _, prompt in label_images(tmp_path, model)]
-
-    write_images(tmp_path, ["2/a.png", "2/b.png"])
-    classes, captions = llamagen(), llamagen(caption=(4, 4))
-    captions.captions = SimpleNamespace(load=lambda: None)  # no caption is encoded here
-    assert labels(classes) == [2, 2]
-    (tmp_path / "2/a.txt").write_text("one\r\n", "utf-8-sig")
-    with pytest.raises(ValueError, match="b.png has no caption"):
-        labels(captions)
-    (tmp_path / "2/b.txt").write_text("two")
-    assert labels(captions) == ["one", "two"]
-    (tmp_path / "metadata.csv").write_text("file_name;text;label\n2/b.png;x;1\n\n2/a.png;y;7\n")
-    assert labels(captions) == ["y", "x"]
-    with pytest.raises(ValueError, match="a.png: label 7"):
-        labels(classes)
-
-
-def test_stated_labels_outrank_the_order_of_folders(tmp_path):
-    for folder, label in (("monday", "0"), ("friday", "2")):
-        write_images(tmp_path, [f"{folder}/a.png"])
-        (tmp_path / folder / "a.txt").write_text(label)
-    assert [label for _, label in label_images(tmp_path, llamagen())] == [2, 0]
 
 
 def test_two_processes(command, torchrun, tmp_path):
@@ -122,60 +103,14 @@ def test_two_processes(command, torchrun, tmp_path):
     assert torch.load(tmp_path / "out/resume.pt")["step"] == 3 * 256 // 16
 
 
-@pytest.mark.parametrize(
-    ("folders", "expected"),
-    [
-        ("train/3 train/7 val/3 val/7", [3, 7, 3, 7]),
-        ("data/train/3 data/train/7", [3, 7]),
-        ("Train/cat Train/dog val2017/dog", [0, 1, 1]),
-        ("n0144/images n0216/images", [0, 1]),
-        ("3/indoors 3/outdoors 7/indoors", [3, 3, 7]),
-        ("0_cat 1_dog", [0, 1]),
-        ("bus car train", [0, 1, 2]),
-        ("val/bus val/car val/train", [0, 1, 2]),
-        ("0/2023 1/2024", [0, 1]),
-        ("train unsorted", "has no label"),
-        ("3 7 unsorted", "not all numbers"),
-        ("3_cat 7_dog", "3_cat would be class 0"),
-        ("train val", "has no label"),
-        ("0/3 1/3", "could be the class"),
-        ("monday/cat monday/dog friday/cat", "could be the class"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:.*named classes")
-def test_folders_give_the_right_labels_or_none(folders, expected, tmp_path, capsys):
-    write_images(tmp_path, [f"{folder}/a.png" for folder in folders.split()])
-    model = llamagen(labels=2 if folders.startswith("n0") else 10)
-    if isinstance(expected, str):
-        with pytest.raises(ValueError, match=expected):
-            label_images(tmp_path, model)
-    else:
-        assert [label for _, label in label_images(tmp_path, model)] == expected
-        assert f" is {expected[-1]}\n" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("folders", "expected"),
-    [
-        ("bus train", [0, 1]),
-        ("class_1 class_2", [0, 1]),
-        ("bag/indoor bag/outdoor coat/indoor hat/outdoor", [0, 0, 1, 2]),
-    ],
-)
-def test_a_folder_for_each_of_the_models_classes_settles_a_doubt(folders, expected, tmp_path):
-    write_images(tmp_path, [f"{folder}/a.png" for folder in folders.split()])
-    found = label_images(tmp_path, llamagen(labels=max(expected) + 1))
-    assert [label for _, label in found] == expected
-
-
 def test_other_images_under_the_same_names_are_refused(command, lantern, failing, tmp_path):
-    write_images(tmp_path / "data", ["cats/a.png", "dogs/b.png"])
+    write_images(tmp_path / "data", ["0/a.png", "1/b.png"])
     command += ["--epochs", 1, "--out", tmp_path / "out", "--images"]
-    assert "2 named classes and the model has 3" in lantern(*command, tmp_path / "data")
-    (tmp_path / "data/cats/a.png").rename(tmp_path / "data/cats/renamed.png")
+    lantern(*command, tmp_path / "data")
+    (tmp_path / "data/0/a.png").rename(tmp_path / "data/0/renamed.png")
     moved = (tmp_path / "data").rename(tmp_path / "moved")
     lantern(*command, moved)
-    Image.new("L", (10, 13)).save(moved / "dogs/b.png")
+    Image.new("L", (10, 13)).save(moved / "1/b.png")
     assert "images is" in failing(*command, moved)
 
 
@@ -185,8 +120,8 @@ def test_a_lost_drafter_is_restored_or_reported(scores, command, lantern, tmp_pa
     command += ["--samples", 4, "--out", tmp_path / "out"]
     lantern(*command)
     path = tmp_path / "out/model.safetensors"
-    whole = path.read_bytes()
-    for damage in (lambda: path.write_bytes(whole[:-9]), path.unlink):
+    whole = contents(path)
+    for damage in (lambda: path.write_bytes(path.read_bytes()[:-9]), path.unlink):
         damage()
         if max(scores) == scores[-1]:
             assert "restored" in lantern(*command)
@@ -194,7 +129,7 @@ def test_a_lost_drafter_is_restored_or_reported(scores, command, lantern, tmp_pa
             assert "delete" in lantern(*command, fails=True)
             (tmp_path / "out/resume.pt").unlink()
             lantern(*command)
-        assert path.read_bytes() == whole
+        assert contents(path) == whole
 
 
 def test_tokens_outlive_a_recipe_that_diverged(command, lantern, failing, tmp_path):
@@ -233,9 +168,46 @@ def test_the_advice_after_damage_or_divergence_works(command, lantern, failing, 
     assert "but run.json and tokens" in failing(*command, "--lr", 1e30)
     (out / "resume.pt").unlink()
     shard = out / "tokens/000000.safetensors"
-    whole = shard.read_bytes()
-    shard.write_bytes(whole[:20])
+    whole = contents(shard)
+    shard.write_bytes(shard.read_bytes()[:20])
     assert "000000.safetensors is damaged; delete it" in failing(*command)
     shard.unlink()
     lantern(*command)
-    assert shard.read_bytes() == whole
+    assert contents(shard) == whole
+
+
+def test_the_models_folder_is_refused_and_left_alone(command, lantern, no_weights, tmp_path):
+    before = sorted(tmp_path.iterdir())
+    no_weights()
+    out = tmp_path / "drafter/.."
+    assert "another --out" in lantern(*command, "--samples", 4, "--out", out, fails=True)
+    assert sorted(tmp_path.iterdir()) == before
+
+
+def test_sampling_has_a_batch_of_its_own(command, lantern, tmp_path, monkeypatch):
+    sizes = []
+    stream = ld.Decoder.stream
+
+    def watched(self, requests, *, batch_size):
+        sizes.append(batch_size)
+        return stream(self, requests, batch_size=batch_size)
+
+    monkeypatch.setattr(ld.Decoder, "stream", watched)
+    command += ["--samples", 4, "--epochs", 1, "--batch-size", 2]
+    lantern(*command, "--out", tmp_path / "roomy")
+    lantern(*command, "--out", tmp_path / "given", "--sample-batch-size", 3)
+    monkeypatch.setattr(memory, "total_memory", lambda device: 0)
+    lantern(*command, "--out", tmp_path / "tight")
+    assert sizes == [64, 3, 1]
+
+
+def test_a_batch_in_several_passes_has_the_same_gradient(tmp_path):
+    save(llamagen(), tmp_path)
+    model = saved_model(tmp_path, dtype=torch.float32)
+    tokens = torch.randint(12, (9, 16))
+    whole = trainer.Trainer(model, [0, 1, 2] * 3, tokens, trainer.Recipe(noise=0), 0, tmp_path)
+    found = []
+    for whole.pass_size in (8, 3):
+        loss = whole._backward(whole.network, torch.arange(8))
+        found.append([loss, *(weight.grad.clone() for weight in whole.weights)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-6)

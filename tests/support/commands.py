@@ -1,9 +1,23 @@
 """Fixtures that run the command line, and fetch what it needs."""
 
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+
+def records(folder):
+    """The lines of a run's results.jsonl."""
+    return [json.loads(line) for line in Path(folder, "results.jsonl").read_text().splitlines()]
+
+
+def saved_model(folder, **options):
+    """What `support.models.save` wrote, as a command loads it: on a GPU if there is one."""
+    from lantern_decode import load_model
+
+    return load_model(folder / "gpt.pt", vq=folder / "vq.pt", grid=4, heads=2, **options)
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,15 @@
 """Parses the command line, and turns bad input into one line."""
 
 import argparse
-import dis
+import importlib.metadata
 import sys
-import warnings
 from collections.abc import Sequence
 
 import torch
-from tqdm import tqdm
 
+from ..errors import Refusal
 from ..io.hub import one_line
-from . import check, demo, generate, sweep, train_drafter
+from . import check, demo, generate, printing, sweep, train_drafter
 
 _COMMANDS = {
     "demo": demo,
@@ -21,30 +20,22 @@ _COMMANDS = {
 }
 
 
-def _is_our_refusal(error: Exception) -> bool:
-    """Whether a `raise` of ours made it. A failed unpacking or a library's complaint is a bug."""
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    if last is None or not isinstance(error, (ValueError, TypeError, ImportError)):
-        return False
-    package = last.tb_frame.f_globals.get("__package__") or ""
-    instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
-    ours = package.partition(".")[0] in ("lantern_decode", "lantern_kernels")
-    return ours and instruction == "RAISE_VARARGS"
+class _Version(argparse.Action):
+    """Reads the installed package's metadata only when asked."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(f"lantern-kernels {importlib.metadata.version('lantern-kernels')}")
+        parser.exit()
 
 
-def _complaint(error: Exception) -> str | None:
+def _complaint(error: Exception, args: argparse.Namespace) -> str | None:
     """What to tell the user, or None for a bug, whose traceback they should see."""
     # torch gives its CPU allocator's failure no class of its own.
     no_room = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    if no_room or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
-        return "out of memory; lower --batch-size"
-    return one_line(error) if isinstance(error, OSError) or _is_our_refusal(error) else None
-
-
-def _show_warning(message: object, *_: object, **__: object) -> None:
-    tqdm.write(f"warning: {one_line(message)}", file=sys.stderr)
+    if no_room or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+        drawing = ", or --sample-batch-size" if getattr(args, "samples", None) else ""
+        return f"out of memory; lower --batch-size{drawing}"
+    return one_line(error) if isinstance(error, (OSError, Refusal)) else None
 
 
 def parser() -> argparse.ArgumentParser:
@@ -52,6 +43,7 @@ def parser() -> argparse.ArgumentParser:
     whole = argparse.ArgumentParser(
         "lantern", description="Speculative decoding for image models.", allow_abbrev=False
     )
+    whole.add_argument("--version", action=_Version, nargs=0, help="show it and exit")
     commands = whole.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         about = module.__doc__
@@ -64,20 +56,15 @@ def parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     args = parser().parse_args(arguments)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+        with printing.to_the_terminal() as args.progress:
             return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:
         resumes = "" if args.command in ("demo", "check") else "; the same command resumes"
         print(f"\nlantern {args.command}: stopped{resumes}", file=sys.stderr)
         return 130
     except Exception as error:
-        complaint = _complaint(error)
+        complaint = _complaint(error, args)
         if complaint is None or args.traceback:
             raise
         print(f"lantern {args.command}: {complaint}", file=sys.stderr)
         return 1
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())

@@ -31,8 +31,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def clear_partials(folder: Path) -> None:
     """Removes what `replacing` left in processes that were killed."""
-    for pattern in (".*.[0-9]*.partial", "*/.*.[0-9]*.partial"):
-        for path in folder.glob(pattern):
+    for within in ("", "*/", "*/samples/"):
+        for path in folder.glob(f"{within}.*.[0-9]*.partial"):
             path.unlink(missing_ok=True)
 
 
@@ -48,13 +48,7 @@ def write_json(path: Path, value: Any) -> None:
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
 ) -> None:
-    """The same contents give the same bytes, so that a checksum can compare two runs."""
     packed = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
-    # A safetensors file is its header's length, that JSON header, and the tensors. The library
-    # lists the metadata in another order each time.
-    data = memoryview(save(packed, metadata))
-    end = 8 + int.from_bytes(data[:8], "little")
-    header = json.dumps(json.loads(bytes(data[8:end])), sort_keys=True, separators=(",", ":"))
-    header += " " * (-len(header) % 8)  # so that the tensors stay aligned
-    with replacing(path) as partial, partial.open("wb") as file:
-        file.writelines([len(header).to_bytes(8, "little"), header.encode(), data[end:]])
+    with replacing(path) as partial:
+        # Python writes the bytes, so that a full disk is an OSError.
+        partial.write_bytes(save(packed, metadata))

@@ -29,8 +29,10 @@ def predict(
     inputs = inputs + noise * (torch.rand_like(inputs) - 0.5)
     with torch.autocast(tokens.device.type, torch.bfloat16, enabled=model.dtype != torch.float32):
         guesses = read_sequence(network, model, prefix, tokens[:, :-1], inputs)
-    both = (x[:, 1 - model.length :] for x in (guesses, states))
-    return Prediction(*(y for x in both for y in (x.float(), model.head(x.to(model.dtype), index))))
+    guesses = guesses[:, 1 - model.length :]
+    states = states[:, 1 - model.length :]
+    logits = model.head(guesses.to(model.dtype), index)
+    return Prediction(guesses.float(), logits, states.float(), model.head(states, index))
 
 
 def training_loss(p: Prediction) -> Tensor:

@@ -5,19 +5,24 @@ A shard is a safetensors file: `tokens` int32 [n,length], and in its metadata `f
 """
 
 import json
-import sys
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ..decoder import Decoder
+from ..engine.request import Request
+from ..errors import BadValue
 from ..io import checkpoints, files, images, runs
 from ..models.base import ImageModel
 
-FORMAT, SHARD = 1, 128
+FORMAT = 1
+SHARD = 128  # images
+
+_log = logging.getLogger(__name__)
 
 Prompts = list[int | str]
 Source = Callable[[range], tuple[Prompts, Tensor]]  # some examples' prompts and tokens
@@ -28,7 +33,8 @@ def from_images(
 ) -> Source:
     @torch.no_grad()
     def make(indices: range) -> tuple[Prompts, Tensor]:
-        read = [(images.read(examples[i][0], model.side()), examples[i][1]) for i in indices]
+        height, width = model.image_size()
+        read = [(images.read(examples[i][0], height, width), examples[i][1]) for i in indices]
         pixels = [images.to_pixels(image) for image, _ in read if image is not None]
         tokens = [torch.zeros(0, model.length, dtype=torch.int64)]
         for first in range(0, len(pixels), batch_size):
@@ -38,19 +44,21 @@ def from_images(
     return make
 
 
-def from_samples(decoder: Decoder, prompts: Prompts, seed: int, batch_size: int) -> Source:
+def from_samples(decoder: Decoder, request: Callable[[int], Request], batch_size: int) -> Source:
+    """`request` gives the sample of each number."""
+
     def make(indices: range) -> tuple[Prompts, Tensor]:
-        chosen = prompts[indices.start : indices.stop]
-        stream = decoder.stream(chosen, seed=seed + indices.start, batch_size=batch_size)
-        made = {}
-        for result in stream:
+        made = []
+        for result in decoder.stream(map(request, indices), batch_size=batch_size):
             if result.error is None:
-                made[result.index] = result.tokens
+                made.append(result)
             else:
-                tqdm.write(f"skipped sample {indices[result.index]}: {result.error}", sys.stderr)
+                _log.error("skipped sample %s: %s", indices[result.index], result.error)
         if not made:
-            raise ValueError(f"all of samples {indices.start} to {indices[-1]} failed")
-        return [chosen[i] for i in sorted(made)], torch.tensor([made[i] for i in sorted(made)])
+            raise BadValue(f"all of samples {indices.start} to {indices[-1]} failed")
+        made.sort(key=lambda result: result.index)
+        prompts = cast(Prompts, [result.prompt for result in made])
+        return prompts, torch.tensor([result.tokens for result in made])
 
     return make
 
@@ -60,30 +68,36 @@ def _shards(folder: Path, count: int) -> dict[Path, range]:
     return {folder / f"{number:06}.safetensors": part for number, part in enumerate(parts)}
 
 
-def write(folder: Path, count: int, source: Source) -> int:
-    """Writes this rank's share of the missing shards. Returns how many images it had to skip."""
+def write(folder: Path, count: int, source: Source, progress: Callable[[int, int], object]) -> int:
+    """Writes this rank's share of the missing shards. Returns how many images it had to skip.
+
+    `progress` is called with the images done and their total.
+    """
     folder.mkdir(exist_ok=True)
     rank, size = runs.rank_and_size()
-    mine = [
-        item for item in list(_shards(folder, count).items())[rank::size] if not item[0].exists()
-    ]
-    total = skipped = sum(len(part) for _, part in mine)
-    with tqdm(total=total, desc="tokens", unit="image", disable=rank > 0 or not mine) as progress:
-        for path, part in mine:
-            prompts, tokens = source(part)
-            metadata = {"format": str(FORMAT), "prompts": json.dumps(prompts)}
-            files.write_tensors(path, {"tokens": tokens.int()}, metadata)
-            progress.update(len(part))
-            skipped -= len(prompts)
-    return skipped
+    share = list(_shards(folder, count).items())[rank::size]
+    missing = {path: part for path, part in share if not path.exists()}
+    total = sum(map(len, missing.values()))
+    done = 0
+    kept = 0
+    for path, part in missing.items():
+        progress(done, total)
+        prompts, tokens = source(part)
+        metadata = {"format": str(FORMAT), "prompts": json.dumps(prompts)}
+        files.write_tensors(path, {"tokens": tokens.int()}, metadata)
+        done += len(part)
+        kept += len(prompts)
+        progress(done, total)
+    return total - kept
 
 
 def read(folder: Path, count: int) -> tuple[Prompts, Tensor]:
-    prompts, tokens = [], []
+    prompts = []
+    tokens = []
     for path in _shards(folder, count):
         tokens.append(runs.read_back(path)["tokens"])
         metadata = checkpoints.read_metadata(path)
         if metadata.get("format") != str(FORMAT):
-            raise ValueError(f"{path} is not in a format that this version reads")
+            raise BadValue(f"{path} is not in a format that this version reads")
         prompts += json.loads(metadata["prompts"])
     return prompts, torch.cat(tokens)

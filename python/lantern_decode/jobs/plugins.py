@@ -1,17 +1,12 @@
-"""A user's own code, named on the command line as `file.py:name`. No stored file can name any."""
+"""A user's own code, named as `file.py:name`. No stored file can name any."""
 
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
 
+from ..errors import BadValue
 from ..io import fingerprints
-
-
-class Plugin(NamedTuple):
-    name: str
-    value: Any
-    key: str  # name@fingerprint: it changes when the file is edited, and not when it is moved
+from ..method import Own
 
 
 def _module(path: Path, fingerprint: str) -> ModuleType:
@@ -29,15 +24,20 @@ def _module(path: Path, fingerprint: str) -> ModuleType:
     return sys.modules[name]
 
 
-def load(given: str, flag: str) -> Plugin:
+def load_own(given: str) -> Own:
+    """Runs the file of `file.py:name`, and returns that draft, rule or score.
+
+    A run knows it as name@fingerprint, which changes when the file is edited, and not when it
+    is moved.
+    """
     file, _, name = given.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
-        raise ValueError(f"{flag} {given}: name your own as file.py:name")
+        raise BadValue(f"{given}: name your own as file.py:name")
     path = Path(file).expanduser().resolve()
     (fingerprint,) = fingerprints.of_files([path])
     if fingerprint is None:
-        raise ValueError(f"{flag} {given}: {file} does not exist or cannot be read")
+        raise BadValue(f"{given}: {file} does not exist or cannot be read")
     value = getattr(_module(path, fingerprint), name, None)
     if value is None:
-        raise ValueError(f"{flag} {given}: {file} defines no {name}")
-    return Plugin(name, value, f"{name}@{fingerprint[:8]}")
+        raise BadValue(f"{given}: {file} defines no {name}")
+    return Own(f"{name}@{fingerprint[:8]}", value)

@@ -99,6 +99,8 @@ class Speculator:
             else:
                 self._method = Relaxed(sampling, seeds, self._nodes, rule)
             self._tokens = seeds.new_zeros(sampling.batch, self._length)
+        if logits.is_cuda and backend == "auto":  # a wrong kernel leaves no other sign
+            self._method.check_kernels(logits.dtype)
         self._count = 0
         self._proposal: Proposal | None = None  # of the step that awaits its logits
         self.steps = 0

@@ -26,11 +26,21 @@ class Proposal(NamedTuple):
 
 
 class _Method:
+    operations: tuple[str, ...]  # that it runs
+
     def __init__(self, sampling: Sampling, seeds: Tensor) -> None:
         self.sampling = sampling
         self.seeds = seeds
         # CUDA C++ has the verification, and Triton the drafts' own operations.
         self.backend = "auto" if sampling.backend == "cuda" else sampling.backend
+
+    def check_kernels(self, dtype: torch.dtype) -> None:
+        """Once in a process, `auto` stops using each of its kernels that fails a small case."""
+        from .. import selfcheck  # a CPU is spared this import
+
+        unused = {case.operation for case in selfcheck.CASES} - set(self.operations)
+        width = self.sampling.hi - self.sampling.lo
+        selfcheck.guard(self.sampling.device, dtype, unused, vocabulary=width)
 
     def _each(self, number: int) -> Tensor:
         return torch.full_like(self.seeds, number)
@@ -39,6 +49,7 @@ class _Method:
 class SharedNoise(_Method):
     """The exact rule, by Gumbel-max sampling. Drafts come from `Recall`."""
 
+    operations = ("verify_with_noise", "grow_tree", "remember")
     _grown: Grown  # the tree of the step in progress
 
     def __init__(
@@ -96,6 +107,7 @@ class Relaxed(_Method):
     coupled with other uniforms than those that tested them. So they still follow their `probs`.
     """
 
+    operations = ("verify", "distribution", "couple", "uniforms")
     _uniforms: Tensor  # [B,3N] for the step in progress: N for the rule, then the coupling's
 
     def __init__(self, sampling: Sampling, seeds: Tensor, nodes: int, rule: Rule) -> None:

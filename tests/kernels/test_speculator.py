@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from scipy import stats
 
 import lantern_kernels as lk
+from lantern_kernels.dispatch import backends
 from support.noise import gumbel
 from support.toy import Toy
 
@@ -247,6 +248,20 @@ def test_the_mask_hides_padding_and_other_branches():
     rows = [[1, 1, 1, 0, 0, 0], [1, 1, 1, 1, 0, 0], [1, 1, 1, 0, 1, 0]]
     assert (mask == 0).tolist() == [[[[first, *row] for row in rows]] for first in (0, 1)]
     assert mask.min() == torch.finfo(torch.float16).min and step.mask(2).shape == (1, 1, 3, 6)
+
+
+@pytest.mark.parametrize("rule", [lk.Exact(), lk.BoundedTV(OTHERS, 0.1)], ids=["recall", "jacobi"])
+def test_the_check_on_a_gpu_covers_each_operation_that_runs(rule, monkeypatch):
+    ran, choose = [], backends.choose
+    monkeypatch.setattr(
+        backends, "choose", lambda name, *rest: (ran.append(name), choose(name, *rest))[1]
+    )
+    markov([0], 5, rule)
+    used = set(ran)
+    spec = lk.Speculator(torch.zeros(1, 3), length=5, seeds=[0], rule=rule)
+    ran.clear()
+    spec._method.check_kernels(torch.float32)
+    assert len(used) > 2 and used <= set(ran) and "tree_attention" not in ran
 
 
 def test_a_loop_may_leave_inference_mode():

@@ -32,7 +32,7 @@ def run(args: Namespace) -> None:
         gain = f"{speed.speed_up:.1f} ± {speed.error:.1f}" if speed.error else "1"
         print(f"{speed.name:30}{1000 * speed.seconds:12.1f}{gain:>16}{speed.tokens_a_step:15.2f}")
 
-    print(f"\n{'Rule, with a trained drafter':30}{'tokens a step':>15}")
+    print(f"\n{'Rule':30}{'tokens a step':>15}")
     rows = {}
     for drawn in compare.rules(model, args.seed):
         print(f"{drawn.name:30}{drawn.tokens_a_step:15.2f}", flush=True)

@@ -120,6 +120,16 @@ class Head(Linear):
     out_dtype = torch.float32
 
 
+def take(weight: Tensor, bias: Tensor | None = None, kind: type[Linear] = Linear) -> Linear:
+    """A frozen layer that holds these tensors themselves."""
+    layer = kind(1, 1, bias=False, device="meta")
+    layer.out_features, layer.in_features = weight.shape
+    layer.weight = nn.Parameter(weight, False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias, False)
+    return layer
+
+
 def packs(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether products of `dtype` are packed on `device`. Refuses int16 where they are not."""
     native = lk.nn.is_batch_invariant(device)

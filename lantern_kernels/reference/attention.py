@@ -61,7 +61,7 @@ def tree_attention(
         # is not repeated. `enable_gqa` would do the same, from torch 2.5 on.
         group = heads // k.shape[1]
         grouped = q.float().reshape(batch, k.shape[1], group * queries, width)
-        mask = seen[:, None].repeat(1, 1, group, 1)
+        mask = seen[:, None, None].expand(-1, -1, group, -1, -1).flatten(2, 3)
         return _attention(grouped, k, v, mask, scale).reshape(q.shape)
 
     # An unused slot may hold NaN, which a weight of 0 would not remove. Clearing those slots

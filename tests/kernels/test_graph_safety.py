@@ -21,7 +21,7 @@ ALLOWED = set(
     linalg_vector_norm lt max minimum mul mul_ ne neg new_zeros ones permute roll rsub
     scalar_tensor scatter scatter_ select slice sort split sub sum t topk transpose unbind unsqueeze
     view where zeros zeros_like _scaled_dot_product_flash_attention_for_cpu
-    exp full_like log ones_like sqrt addmm cos index_put_ mean native_layer_norm pow rsqrt silu sin
+    gelu mm exp full_like log ones_like sqrt addmm cos index_put_ mean native_layer_norm pow rsqrt silu sin
     copy_ remainder split_with_sizes stack
     """.split()  # noqa: SIM905
 )

@@ -2,13 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..engine.guard import check_kernels
-from ..models.base import ImageModel
-
-
-def before_generating(model: ImageModel, pools: bool) -> None:
-    check_kernels(model, proximity=pools)
-
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--device", help="default: a GPU if there is one")

@@ -19,7 +19,9 @@ def _move_in_pages(
     (from_page, to_page), (from_entry, to_entry) = (
         [half.flatten()[taken] * moves.any() for half in x.chunk(2, 1)] for x in (page, entry)
     )
-    cache[..., to_page, :, to_entry, :] = cache[..., from_page, :, from_entry, :]
+    # In torch 2.4, assigning to `cache[..., to_page, :, to_entry, :]` writes to a view.
+    index = [None] * (cache.ndim - 4) + [to_page, None, to_entry]
+    torch.ops.aten.index_put_(cache, index, cache[..., from_page, :, from_entry, :])
 
 
 def compact_cache(cache: Tensor, nodes: Tensor, prefix: int | Tensor, pages: Tensor | None) -> None:

@@ -21,8 +21,8 @@ ALLOWED = set(
     linalg_vector_norm lt max minimum mul mul_ ne neg new_zeros ones permute roll rsub
     scalar_tensor scatter scatter_ select slice sort split sub sum t topk transpose unbind unsqueeze
     view where zeros zeros_like _scaled_dot_product_flash_attention_for_cpu
-    gelu mm exp full_like log ones_like sqrt addmm cos index_put_ mean native_layer_norm pow rsqrt silu sin
-    copy_ remainder split_with_sizes stack
+    exp full_like log ones_like sqrt addmm cos index_put_ mean native_layer_norm pow rsqrt silu sin
+    copy_ remainder split_with_sizes stack logical_not masked_fill_ gelu mm
     """.split()  # noqa: SIM905
 )
 DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool}

@@ -6,12 +6,15 @@ import torch
 
 from lantern_kernels import triton
 from lantern_kernels.core import hardware
+from lantern_kernels.core.versions import TORCH
 from lantern_kernels.dispatch import backends
 from support import emulator, interpreter
 
-pytest_plugins = ["support.clock", "support.commands"]
+# The kernels' tests also run on a torch that is too old for the decoder, and without Triton.
+pytest_plugins = ["support.clock", "support.commands"] if TORCH >= (2, 4) else []
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 
-if not torch.cuda.is_available():
+if HAS_TRITON and not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
     interpreter.patch_once_a_launch()
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -29,8 +32,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("gaudi") and not importlib.util.find_spec("habana_frameworks"):
         pytest.skip("needs a Gaudi card")
-    if "triton" in parameters(item).values() and not triton.builds_every_kernel():
-        pytest.skip("needs a newer Triton")
+    if "triton" in parameters(item).values() and not (HAS_TRITON and triton.builds_every_kernel()):
+        pytest.skip("needs a recent Triton")
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,15 @@
-"""Optional libraries, and features that need a newer release of one than the package asks for."""
+"""Optional libraries, and features that need a newer release of one than the package asks for.
+
+The decoder itself is such a feature, so importing this module checks torch's release.
+"""
 
 import importlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from .errors import BadValue, MissingLibrary
 from .io.hub import one_line
@@ -15,6 +20,18 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
 
 
+def _check_release(library: Any, since: str, what: str) -> None:
+    if _release(library.__version__) < _release(since):
+        name = library.__name__
+        raise MissingLibrary(
+            f"{what} needs {name} {since} or newer, and this is {library.__version__}; "
+            f"run pip install '{name}>={since}'"
+        )
+
+
+_check_release(torch, "2.4", "lantern_decode, unlike lantern_kernels,")
+
+
 def need(module: str, extra: str, since: str | None = None, what: str = "this") -> Any:
     """Imports `module`, or says that `what` needs it: from `extra`, in release `since` or later."""
     try:
@@ -23,13 +40,7 @@ def need(module: str, extra: str, since: str | None = None, what: str = "this") 
         remedy = f"pip install 'lantern-kernels[{extra}]'"
         raise MissingLibrary(f"{what} needs {module} ({error}); run {remedy}") from error
     if since is not None:
-        package = module.partition(".")[0]
-        version = importlib.import_module(package).__version__
-        if _release(version) < _release(since):
-            raise MissingLibrary(
-                f"{what} needs {package} {since} or newer, and this is {version}; "
-                f"run pip install '{package}>={since}'"
-            )
+        _check_release(importlib.import_module(module.partition(".")[0]), since, what)
     return imported
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import lantern_decode as ld
 
-ROUNDS = 9
+ROUNDS = 15
 
 
 def seconds(work):
@@ -17,7 +17,7 @@ def seconds(work):
 
 
 @pytest.mark.parametrize("batch", [1, 8])
-def test_serve_beside_stream(batch, timed, device):
+def test_serve_beside_stream(batch, record, device):
     """All requests are submitted at once. The two are interleaved, since a CPU's speed drifts."""
     model = ld.load_model("demo", device=device)
     labels = [number % 10 for number in range(8 * batch)]
@@ -36,7 +36,5 @@ def test_serve_beside_stream(batch, timed, device):
     assert same or device.type != "cpu"
     shares = [seconds(stream) / seconds(serve) for _ in range(ROUNDS)]
     error = statistics.stdev(shares) / ROUNDS**0.5
-    notes = {"of stream's throughput": f"{statistics.geometric_mean(shares):.2f} ± {error:.2f}"}
-    table = "the demo model, served: time for an image"
-    timed([stream], table, "stream", f"batch of {batch}", per=len(labels))
-    timed([serve], table, "serve", f"batch of {batch}", per=len(labels), **notes)
+    table = "the demo model: serve's throughput, as a multiple of stream's"
+    record(table, "serve", f"batch of {batch}", statistics.geometric_mean(shares), error, "×")

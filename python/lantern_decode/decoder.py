@@ -20,6 +20,7 @@ from .engine import autotune
 from .engine import request as requests
 from .engine.autotune import Choice, Tuner
 from .engine.drafter import Drafter
+from .engine.guard import check_kernels
 from .engine.loop import Loop, size_class
 from .engine.memory import default_batch_size
 from .engine.own_rule import OwnRule
@@ -134,6 +135,7 @@ class Decoder:
         parameters = [*self._model.parameters(), *(self._eagle.parameters() if self._eagle else ())]
         weights = (self._model.dtype, self._model.device, [x.data_ptr() for x in parameters])
         if weights != self._weights:
+            check_kernels(self._model, proximity=self.method.pools)
             self._rule = self.method.resolved(self._model, 1).build_rule(self._model)
             self._tuners: dict[int, Tuner] = {}
             self._runner: Runner | None = None  # the one that the last call left

@@ -53,6 +53,12 @@ def test_a_request_does_not_depend_on_its_neighbors(draft, graph_sizes):
         assert (result.tokens, result.nodes) == (alone.tokens, alone.nodes)
 
 
+def test_a_guided_neighbor_changes_no_bit_of_an_unguided_request():
+    decoder = ld.Decoder(llamagen(), nodes=4, log_probs=True)
+    (alone,) = decoder.generate([ld.Request(0, cfg_scale=1)])
+    assert decoder.generate([ld.Request(0, cfg_scale=1), 1])[0].log_probs == alone.log_probs
+
+
 def test_seeds():
     decoder = ld.Decoder(llamagen())
     together = decoder.generate([0, 1, 1, 2], seed=5)

@@ -85,6 +85,21 @@ def test_numbers_may_come_from_numpy_and_torchs_default_dtype_changes_nothing():
         torch.set_default_dtype(torch.float32)
 
 
+def test_the_kernels_are_checked_for_each_dtype_that_a_decoder_meets(monkeypatch):
+    checked = []
+    monkeypatch.setattr(
+        ld.decoder,
+        "check_kernels",
+        lambda model, proximity: checked.append((model.dtype, proximity)),
+    )
+    model = llamagen()
+    decoder = ld.Decoder(model, rule="bounded")
+    for dtype in (torch.float32, torch.bfloat16):
+        model.to(dtype)
+        decoder.generate([0])
+    assert checked == [(torch.float32, True), (torch.bfloat16, True)]
+
+
 def test_a_result_holds_no_model(decoder):
     (result,) = decoder.generate([1])
     saved = pickle.dumps(result)

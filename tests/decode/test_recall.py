@@ -57,6 +57,18 @@ def test_a_seed_gives_the_same_tokens_however_it_is_drafted(
     assert tokens == plain and rate > 1.2
 
 
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_plain_decoding_draws_the_defaults_images_whatever_the_clock_says(dtype, clock):
+    model = ld.load_model(demo.MODEL, dtype=dtype, device="cpu")
+    expected = ld.Decoder(model, draft="none").generate([0, 3], batch_size=1)
+    sizes = []
+    for cost in (lambda n: max(1, n / 2), lambda n: max(1, n / 8)):
+        ran = clock(cost)
+        assert ld.Decoder(model).generate([0, 3]) == expected
+        sizes.append(ran[-1])
+    assert sizes == [2, 8]
+
+
 def test_changing_sizes_and_ruined_memory_cost_only_steps(trained, plain, monkeypatch):
     rng, step = random.Random(0), Runner.step
 

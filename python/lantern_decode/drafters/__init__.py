@@ -1,13 +1,11 @@
 """The built-in ways of drafting. None knows the model's kind."""
 
-from collections import namedtuple
-
 import lantern_kernels as lk
 
 from ..engine.drafter import Drafter
 from ..engine.request import integer
 from ..errors import BadType, BadValue
-from ..method import DRAFTS, Method, Own
+from ..method import Method, Own
 from ..models.base import ImageModel
 from ..models.eagle import Eagle, drafter_vocabulary
 from .corrected import Corrected
@@ -17,21 +15,13 @@ from .plain import Plain
 from .recall import Recall, TrainedRecall
 from .static import DEFAULT_TREE, Static
 
-NAMES = tuple(DRAFTS)
-NEED_A_NETWORK = ("dynamic", "static", "corrected")
-Shapes = namedtuple("Shapes", "nodes tree window depth beam")
-
-
-def default(eagle: Eagle | None, rule: lk.Rule, shapes: Shapes) -> str:
-    return Method(None, rule, drafter=eagle and "trained", **shapes._asdict())._default_draft()
-
 
 def build(model: ImageModel, eagle: Eagle | None, method: Method) -> Drafter:
     """The drafter of a resolved method."""
     if not isinstance(method.draft, str):
         return _own(model, method)
     if method.draft == "none" or method.nodes == 1:
-        return Plain(model, shares_noise=method.draft == "recall")
+        return Plain(model, shares_noise=method.kind.shares_noise)
     if method.draft == "static":
         assert eagle is not None
         tree = lk.Tree(DEFAULT_TREE) if method.tree is None else lk.Tree.from_choices(method.tree)

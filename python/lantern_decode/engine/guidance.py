@@ -1,5 +1,6 @@
 """Classifier-free guidance's doubled rows. The engine and the drafters go through this file."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,7 +38,11 @@ class Guidance(NamedTuple):
         parents = self.each_row(tree.parents)
         return lk.Tree(parents, max_depth=tree.max_depth, max_children=tree.max_children)
 
-    def prefix(self, prefix: Prefix) -> Prefix:
-        """From a model's order, which is all the prompts and then all the null prompts."""
-        order = torch.arange(len(prefix.start), device=prefix.start.device).view(2, -1)
-        return prefix.rows(order[: self.rows].T.flatten())
+    def prefix(self, prefix: Prefix, guided: Sequence[bool]) -> Prefix:
+        """From a model's order, which is all the prompts and then all the null prompts.
+
+        An unguided request has its prompt in both rows, so that guidance rounds none of its logits.
+        """
+        pairs = [(i, i + len(guided) * is_guided) for i, is_guided in enumerate(guided)]
+        order = torch.tensor(pairs, device=prefix.start.device)
+        return prefix.rows(order[:, : self.rows].flatten())

@@ -1,29 +1,34 @@
 """What follows from the device: the default batch, and whether a batch can show in an image."""
 
 import os
+from pathlib import Path
 
 import torch
 
 from ..models.base import ImageModel
+from ..models.products import batch_invariant
 
 _USABLE = 0.9  # of a device's memory
 _RESERVE = 2**31  # bytes, for the runtime and the pixel decoder
 _CAPTION_SLOTS = 256
 _NODES = 64
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def batch_shows(model: ImageModel) -> bool:
     """Whether the logits' rounding, and so an image, can depend on the batch and on the tree."""
-    return not (model.device.type == "cpu" and model.dtype == torch.float32)
+    return not batch_invariant(model)
 
 
 def total_memory(device: torch.device) -> int:
     """In bytes. What is free is never asked, or an image would depend on what else is running."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    if device.type == "cpu" and hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return 96 * 2**30  # Gaudi 2's
+    if device.type == "hpu" or not hasattr(os, "sysconf"):
+        return 96 * 2**30  # Gaudi 2's
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return total if limit == "max" else min(total, int(limit))
 
 
 def bytes_an_image(model: ImageModel) -> int:

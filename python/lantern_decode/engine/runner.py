@@ -62,8 +62,9 @@ class Runner:
         """One pass over the prompts' `prefix` and the jobs' kept tokens, which are equally many."""
         model = self.model
         requests = [job.request for job in jobs]
-        guidance = Guidance(2 if any(request.cfg_scale != 1 for request in requests) else 1)
-        prefix = guidance.prefix(prefix)
+        guided = [request.cfg_scale != 1 for request in requests]
+        guidance = Guidance(2 if any(guided) else 1)
+        prefix = guidance.prefix(prefix, guided)
         kept = torch.tensor([kept_tokens(request) for request in requests], dtype=torch.int64)
         prompt_slots = prefix.embeds.shape[1]
         count = kept.shape[1]

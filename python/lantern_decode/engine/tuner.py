@@ -1,3 +1,0 @@
-from .autotune import Choice
-
-__all__ = ["Choice"]

@@ -169,7 +169,12 @@ def test_a_config_that_the_block_cannot_express(family, changes, message, tmp_pa
 
 
 def test_parameters_are_the_first_releases(family):
-    weights = list(family.ours.parameters())
+    weights = [
+        weight
+        for name, weight in family.ours.state_dict().items()
+        if name not in dict(family.ours.named_buffers())
+        and name != "output.weight"  # a buffer then
+    ]
     assert [RELEASED[family.name][key] for key in ("class", "values", "bits")] == [
         type(family.ours).__name__,
         sum(weight.numel() for weight in weights),

@@ -13,6 +13,7 @@ from lantern_kernels.nn import Rotary
 from ..errors import BadValue
 from ..extras import pretrained
 from ..io import checkpoints
+from . import products
 from .base import Context, ImageModel, Prefix, Prompt, Shape
 from .grids import Grid
 from .layers import TRANSFORMERS_KEYS, Block, SwinBlock, run_blocks, stack_blocks
@@ -62,6 +63,12 @@ def _take_block(layer: nn.Module, shape: Shape, config: Any) -> Block:
         )
     assign(block, state, state["qkv.weight"].device, state["qkv.weight"].dtype)
     return block
+
+
+def _stored_dtype(folder: Path) -> torch.dtype:
+    """The narrowest that holds every weight in `folder` as it is."""
+    dtypes = {w.dtype for w in checkpoints.read_weights(folder).values() if w.is_floating_point()}
+    return dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else torch.float32
 
 
 class Backbone(ImageModel):
@@ -125,10 +132,12 @@ class Backbone(ImageModel):
         dtype: torch.dtype,
     ) -> "Backbone":
         checkpoints.weight_files(folder)
+        floats = products.activation_dtype(dtype)
         with pretrained(str(folder)) as transformers:
             model, report = getattr(transformers, cls.architecture).from_pretrained(
                 folder,
-                dtype=dtype,
+                # Blocks go to int16 from 16 bits as they are: fp32 would take twice the memory.
+                dtype=_stored_dtype(folder) if dtype == torch.int16 else dtype,
                 key_mapping={checkpoints.WRAPPERS: ""},
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
@@ -141,11 +150,14 @@ class Backbone(ImageModel):
             # The weights are views of their files, and a file stays in memory while one is left.
             for key, weight in model.model.named_parameters():
                 if cls.uses(key) and ".layers." not in f".{key}":  # a layer is copied into a block
-                    weight.data = weight.data.clone()
+                    weight.data = weight.data.to(floats, copy=True)
             wrapped = cls.wrap(model.requires_grad_(False), tokenizer, grid)
             if not wrapped.needs_vq:
                 checkpoints.check_finite(dict(model.model.vqmodel.named_parameters("vqmodel")))
-        return wrapped.to(device).eval().requires_grad_(False)
+        products.pack(wrapped.to(device), dtype)
+        if dtype == torch.int16:
+            wrapped.float()  # the norms and the biases
+        return wrapped.eval().requires_grad_(False)
 
     def text_ids(self, text: str) -> list[int]:
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids

@@ -15,6 +15,7 @@ from lantern_kernels.nn import Rotary
 
 from ..errors import BadType, BadValue
 from ..io import images
+from . import products
 from .grids import Grid, check_grid, grid_size
 from .vqgan import VQGAN
 
@@ -286,7 +287,12 @@ class ImageModel(nn.Module, ABC):
     @property
     def weight_dtype(self) -> torch.dtype:
         """As `load_model` takes it: int16 where the products are of integers, else `dtype`."""
-        return self.dtype
+        return products.weight_dtype(self)
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether its logits have the same bits in any tree and batch, and on any threads."""
+        return products.batch_invariant(self)
 
     @property
     def rotary(self) -> Rotary:

@@ -14,10 +14,11 @@ from ..io import checkpoints, files
 from .base import Context, ImageModel, Prefix, Shape
 from .builtin import drafter_folder
 from .chameleon import Chameleon
-from .layers import TRANSFORMERS_KEYS, Attention, Block, Linear, split_blocks, stack_blocks
+from .layers import TRANSFORMERS_KEYS, Attention, Block, place, split_blocks
 from .llamagen import LlamaGen
 from .llamagen_settings import recorded_grid
-from .weights import assign, weightless
+from .products import Linear
+from .weights import weightless
 
 FORMAT = 1  # "lantern_kernels_format" in config.json; LANTERN's own folders have none
 
@@ -157,7 +158,7 @@ def load_drafter(name: str | Path, model: ImageModel) -> Eagle:
     except BadValue as error:
         raise BadValue(f"{name} is not a drafter for this model: {error}") from None
     if model.device.type != "meta":  # an outline of a model gets an outline of its drafter
-        assign(network, stack_blocks(weights, TRANSFORMERS_KEYS), model.device, model.weight_dtype)
+        place(network, weights, model.device, model.weight_dtype, TRANSFORMERS_KEYS)
     return network
 
 

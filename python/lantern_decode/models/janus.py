@@ -3,13 +3,29 @@
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from lantern_kernels.nn import linear
+from lantern_kernels.nn import gelu
 
 from ..errors import BadValue
 from .backbone import Backbone
 from .grids import Grid, square
+from .products import Head, Linear, take
+
+
+class _Network(nn.Module):
+    """transformers' products, with an activation between each two, on our own operations."""
+
+    def __init__(self, source: Any, layers: list[Any], config: Any, last: type[Linear]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(take(layer.weight, layer.bias) for layer in layers[:-1])
+        self.last = take(layers[-1].weight, layers[-1].bias, last)
+        self.activation = gelu if config.hidden_act == "gelu" else source.activation_fn
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = self.activation(layer(x))
+        return self.last(x)
 
 
 class Janus(Backbone):
@@ -24,9 +40,13 @@ class Janus(Backbone):
         grid = parts.vqmodel.config.num_patches
         super().__init__(parts.language_model, tokenizer, codes=len(codes), grid=grid)
         self.vqmodel = parts.vqmodel
-        self.output = parts.generation_head
+        config = parts.vqmodel.config
+        head = parts.generation_head
+        self.output = _Network(head, [head.proj_out, head.vision_head], config, Head)
         # The aligner sees one token at a time, so its results can be a table.
-        self.register_buffer("table", parts.generation_aligner(codes))
+        source = parts.generation_aligner
+        aligner = _Network(source, [source.fc1, *source.hidden_layers], config, Linear)
+        self.register_buffer("table", aligner(codes))
         stored = model.generation_config.pad_token_id
         self.blank = tokenizer.pad_token_id if stored is None else stored
 
@@ -48,10 +68,7 @@ class Janus(Backbone):
         return F.embedding(tokens, self.table)
 
     def head(self, states: Tensor, index: Tensor | None) -> Tensor:
-        first = self.output.proj_out
-        last = self.output.vision_head
-        hidden = self.output.activation_fn(linear(states, first.weight, first.bias))
-        return linear(hidden, last.weight, last.bias)
+        return self.output(states)
 
     def codebook(self) -> Tensor:
         return F.normalize(self.vqmodel.quantize.embedding.weight.float(), dim=1)

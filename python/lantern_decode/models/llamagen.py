@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lantern_kernels.nn import Rotary
+from lantern_kernels.nn import Rotary, gelu
 
 from ..errors import BadValue
 from .base import Context, ImageModel, Prefix, Prompt, Shape, inv_freq
 from .captions import Captions
-from .layers import Block, Linear, run_blocks
+from .layers import Block, run_blocks
+from .products import Head, Linear
 
 
 class _Labels(nn.Module):
@@ -31,8 +32,8 @@ class _Captions(nn.Module):
         self.uncond_embedding = nn.Parameter(torch.empty(slots, inputs))
         nn.init.normal_(self.uncond_embedding, std=inputs**-0.5)
         self.cap_proj = nn.ModuleDict()
-        self.cap_proj["fc1"] = nn.Linear(inputs, width, bias=False)
-        self.cap_proj["fc2"] = nn.Linear(width, width, bias=False)
+        self.cap_proj["fc1"] = Linear(inputs, width, bias=False)
+        self.cap_proj["fc2"] = Linear(width, width, bias=False)
 
     def forward(self, captions: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
         """B captions, then B negative ones. None is the null caption."""
@@ -47,7 +48,7 @@ class _Captions(nn.Module):
             else:
                 padding.append(len(null) - len(caption))
                 rows.append(F.pad(caption.to(null), (0, 0, padding[row], 0)))
-        hidden = F.gelu(self.cap_proj["fc1"](torch.stack(rows)), approximate="tanh")
+        hidden = gelu(self.cap_proj["fc1"](torch.stack(rows)), approximate="tanh")
         return self.cap_proj["fc2"](hidden), torch.tensor(padding, device=null.device)
 
 
@@ -75,7 +76,7 @@ class LlamaGen(ImageModel):
         )
         self.layers = nn.ModuleList(Block(shape, eps) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.width, eps)
-        self.output = Linear(shape.width, vocabulary, bias=False)
+        self.output = Head(shape.width, vocabulary, bias=False)
         self.captions: Captions | None = None
         # Conditioning positions are negative. LlamaGen's table is zero there, and so is ours.
         self.rotary = Rotary(inv_freq(shape.head_dim // 4, rope_base).repeat(2), grid=grid)

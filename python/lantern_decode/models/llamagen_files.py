@@ -11,10 +11,10 @@ from torch import Tensor
 from ..errors import BadValue
 from ..io import checkpoints
 from .base import Shape
-from .layers import LLAMAGEN_KEYS, TRANSFORMERS_KEYS, split_blocks, stack_blocks
+from .layers import LLAMAGEN_KEYS, TRANSFORMERS_KEYS, place, split_blocks
 from .llamagen import LlamaGen
 from .llamagen_settings import Evidence, Published, number, settle
-from .weights import assign, weightless
+from .weights import weightless
 
 _CONVERTED = {"tok_embeddings.weight": "embed_tokens.weight", "output.weight": "lm_head.weight"}
 
@@ -77,7 +77,7 @@ class Checkpoint:
         self.layout = weights.layout
 
     def load(self, device: torch.device, dtype: torch.dtype) -> LlamaGen:
-        assign(self.model, stack_blocks(self.weights, self.layout), device, dtype)
+        place(self.model, self.weights, device, dtype, self.layout)
         return self.model
 
 

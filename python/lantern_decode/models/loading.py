@@ -9,7 +9,7 @@ import torch
 from .. import demo
 from ..errors import BadValue
 from ..io import checkpoints, hub
-from . import builtin, chameleon, llamagen_files
+from . import builtin, chameleon, llamagen_files, products
 from .backbone import Backbone
 from .base import ImageModel
 from .captions import Captions
@@ -28,6 +28,7 @@ FAMILIES: dict[str, type[Backbone]] = {
     "lumina": chameleon.Lumina,
 }
 DTYPES = {
+    "int16": torch.int16,
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
@@ -59,10 +60,11 @@ def pick_device(device: torch.device | str | None) -> torch.device:
 def pick_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torch.dtype:
     """The dtype of this name, or the device's default."""
     if dtype is None:
-        return torch.float32 if device.type == "cpu" else torch.bfloat16
+        return products.default_dtype(device)
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
         raise BadValue(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    products.packs(device, DTYPES[name])  # refuses int16 where it cannot run
     return DTYPES[name]
 
 
@@ -216,7 +218,8 @@ def load_model(
         text_encoder: for LlamaGen's captions. The default is Flan-T5-XL, if its width fits.
         tokenizer: the folder or hub name of another family's text tokenizer, if not its own.
         family: "anole" or "lumina", which share a class, where the checkpoint does not tell.
-        device, dtype: by default bf16 on a GPU if there is one, and fp32 on the CPU.
+        device, dtype: by default bf16 on a GPU if there is one. On a CPU, int16 where that is the
+            faster, and otherwise fp32. int16 is for the products alone: the rest is in fp32.
     """
     device = pick_device(device)
     dtype = pick_dtype(dtype, device)

@@ -6,17 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lantern_kernels.nn import linear
-
 from .backbone import Backbone
 from .grids import Grid
+from .products import Head, take
 
 
 class SharedVocabulary(Backbone):
     """A grid of codes. `row_end` follows each row and `end` the last, in the model's own ids."""
 
     ids: Tensor  # [vocabulary]: the model's own id for each of our tokens
-    head_weight: Tensor  # [vocabulary,width]: those rows of its head
     banned: Tensor  # [kinds,vocabulary]: the mask of a free position, then each forced token's
     kinds: Tensor  # [length]: each position's row of `banned`
 
@@ -39,7 +37,7 @@ class SharedVocabulary(Backbone):
         self.length = len(forced)
         self.row_end = len(row_end)
         self.register_buffer("ids", torch.tensor(ids))
-        self.register_buffer("head_weight", model.lm_head.weight[ids])
+        self.output = take(model.lm_head.weight[ids], kind=Head)
         if extra:
             self.forced = torch.tensor(forced)
             kind = (torch.arange(len(ids)) - self.codes + 1).clamp(min=0)  # of each token
@@ -51,7 +49,7 @@ class SharedVocabulary(Backbone):
         return self.embed_tokens(self.ids[tokens])
 
     def head(self, states: Tensor, index: Tensor | None) -> Tensor:
-        logits = linear(states, self.head_weight)
+        logits = self.output(states)
         if self.forced is None:
             return logits
         assert index is not None

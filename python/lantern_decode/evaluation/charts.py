@@ -119,7 +119,9 @@ def trade_off(path: Path, rows: list[Row], distance: str) -> None:
     distances = [y for _, y in points[0].values()]
     if max(distances) > 10 * min(distances) > 0:  # one bad row would flatten all the others
         axes[0].set(yscale="log", ylim=(min(distances) / 1.6, max(distances) * 1.6))
+        axes[0].yaxis.get_major_locator().set_params(subs=(1, 2, 5), numticks=30)
         axes[0].yaxis.set_major_formatter("{x:g}")
+        axes[0].yaxis.set_minor_formatter("")
     axes[0].set(ylabel=f"{distance} (lower is better; the gray band is plain decoding's)")
     line = need("matplotlib.lines", "sweep").Line2D
     figure.legend(

@@ -50,7 +50,7 @@ def to_entry(record: Any, labelled: bool, column: str | None = None) -> Entry:
     # Beside a column that is not known, a class may be a mere category.
     names = LABELS + TEXTS if labelled else TEXTS + LABELS if fields.keys() <= KNOWN else TEXTS
     name = next((name for name in ([fold(column)] if column else names) if name in fields), None)
-    prompt = clean(fields.pop(name), int if labelled else str) if name else None
+    prompt: Any = clean(fields.pop(name), int if labelled else str) if name else None
     if prompt != "" and type(prompt) not in ((int,) if labelled else (int, str)):
         what = "label such as 207" if labelled else "prompt"
         found = f"{str(prompt)[:40]!r}, which is not one {what}" if name else f"no {column or what}"
@@ -74,7 +74,8 @@ def _settings(fields: dict[str, Any]) -> dict[str, Any]:
             continue
         if type(value) not in ((int, float) if kind is float else (kind,)):
             wanted = {int: "a whole number in plain digits", float: "a number", str: "text"}[kind]
-            raise BadValue(f"has the {keyword} {str(value)[:40]!r}, which must be {wanted}")
+            remedy = f"make it {wanted}, or rename the column if it is no setting"
+            raise BadValue(f"has the {keyword} {str(value)[:40]!r}; {remedy}")
         if found.setdefault(keyword, value) != value:
             raise BadValue(f"gives {keyword} two values")
     return found

@@ -38,7 +38,8 @@ def find_header(lines: list[str], wanted: Collection[str], *, expected: bool) ->
         header = Header(number, separator if len(names) > 1 else _NO_SEPARATOR, names)
         plain = len(folded & KNOWN) > 1 or "prompt" in folded or "caption" in folded
         sure = folded <= KNOWN if ", " in line else plain  # "a poster, caption, red" is a prompt
-        if len(folded) > 1 and (sure or separator == "\t"):
+        fits = expected or all(separator in below for _, below in top[place + 1 : place + 2])
+        if len(folded) > 1 and ((sure and fits) or separator == "\t"):
             return header
         titled = place == 1 and fold(top[0][1]).strip(",;|") in ("prompts", "captions")
         first = likely is None and (expected or place == 0)
@@ -61,8 +62,11 @@ def read_rows(lines: list[str], header: Header, is_csv: bool) -> list[dict[str, 
         if separator in ",;|":
             raise BadValue(f"a quotation mark is stray, or a cell too long: {error}") from None
         rows = _split(body, separator, quoting=csv.QUOTE_NONE)  # many such files never quote
-    if separator == _NO_SEPARATOR and not is_csv and any("\n" in x for row in rows for x in row):
-        raise BadValue("its quotation marks may or may not join lines; save it as CSV or JSON")
+    # A quoted cell may have several lines, unless they look like rows.
+    mark = re.escape(separator)
+    joint = "\n" if separator == _NO_SEPARATOR and not is_csv else rf"\n\d+{mark}\D|{mark}\d+\n"
+    if any("\n" in cell and re.search(joint, cell) for row in rows for cell in row):
+        raise BadValue("its quotation marks may or may not join lines; save it as JSON")
     rows = [row for row in rows if not BLANK.fullmatch(" ".join(row))]
     for number, row in enumerate(rows, 1):
         if "".join(row[len(names) :]).strip():

@@ -34,7 +34,7 @@ def test_ways_to_label(tmp_path):
     (tmp_path / "2/b.txt").write_text("two")
     assert labels(tmp_path, 0) == ["one", "two"]
     assert labels(tmp_path) == [2, 2]
-    table = "File Name;text;label;long\n2/b.png;x;1;xx\n\n2/a.png;y;7;yy\n"
+    table = "File Name;text;label;long;seed\n2/b.png;x;1;xx;n/a\n\n2/a.png;y;7;yy\n"
     (tmp_path / "metadata.csv").write_text(table)
     assert labels(tmp_path, 0) == ["y", "x"]
     assert labels(tmp_path, 0, column="long") == ["yy", "xx"]

@@ -133,11 +133,11 @@ def fit(image: Image.Image, height: int, width: int) -> Image.Image:
     return ImageOps.fit(_to_rgb(image), (width, height), Image.Resampling.BICUBIC)
 
 
-def read(path: Path, height: int, width: int | None = None) -> Image.Image | None:
+def read(path: Path, height: int, width: int) -> Image.Image | None:
     """Its `fit`. A file that cannot be read is named in a warning, and gives None."""
     try:
         with _open(path) as file:
-            return fit(file, height, width or height)
+            return fit(file, height, width)
     except _UNREADABLE as error:
         warnings.warn(f"skipped {path}: {error}", stacklevel=2)
         return None

@@ -128,8 +128,3 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     """`count` items: whole turns through them, then the rest at even steps."""
     turns, rest = divmod(count, len(items))
     return list(items) * turns + [items[i * len(items) // rest] for i in range(rest)]
-
-
-def cycle(items: Sequence[T], count: int) -> list[T]:
-    """`count` items from the first on, as run folders of format 1 chose them."""
-    return [items[i % len(items)] for i in range(count)]

@@ -135,21 +135,12 @@ def _by_subfolder(folder: Path, paths: list[Path], labels: int) -> Labels:
     return {path: numbers[name] for path, name in classes.items()}
 
 
-def _by_top_folder(folder: Path, paths: list[Path]) -> dict[Path, int | str]:
-    classes = {path: path.relative_to(folder).parts[0] for path in paths if path.parent != folder}
-    names = sorted(set(classes.values()))
-    numbered = all(map(str.isdecimal, names))
-    numbers = {name: int(name) if numbered else place for place, name in enumerate(names)}
-    return {path: numbers[name] for path, name in classes.items()}
-
-
 def label_images(
     folder: Path,
     model: ImageModel,
     encoding: str | None = None,
     *,
     column: str | None = None,
-    format1: bool = False,
 ) -> list[tuple[Path, int | str]]:
     """From tables named metadata, or else from a .txt beside each image, or else from folders."""
     paths = images.find(folder)
@@ -162,9 +153,7 @@ def label_images(
         raise BadValue(f"--column names a column of metadata.csv, and {folder} has no such table")
     else:
         found = _beside(paths, labelled, encoding)
-        if labelled and format1:
-            found |= _by_top_folder(folder, paths)
-        elif labelled and len(found) < len(paths):  # otherwise the folders may be mere batches
+        if labelled and len(found) < len(paths):  # otherwise the folders may be mere batches
             _refuse_other_lists(tables, paths)
             for path, label in _by_subfolder(folder, paths, model.labels).items():
                 if found.setdefault(path, label) != label:

@@ -17,7 +17,7 @@ from .ops import recall
 from .ops.bookkeeping import commit, place_nodes
 from .ops.coupling import couple
 from .ops.drafting import gather_inputs, likeliest
-from .ops.recall import CHOICES, Grown, Memory, empty_memory, grow_tree, remember  # noqa: F401
+from .ops.recall import Grown, Memory
 
 __all__ = [
     "Grown",

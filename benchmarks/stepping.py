@@ -11,6 +11,7 @@ from lantern_decode.engine.batch import Batch
 from lantern_decode.engine.loop import Loop
 from lantern_decode.engine.request import Job, complete
 from lantern_decode.engine.step import step
+from lantern_decode.models import products
 from lantern_decode.models.base import Prompt, Shape
 from lantern_decode.models.eagle import Eagle
 from lantern_decode.models.llamagen import LlamaGen
@@ -35,8 +36,12 @@ def llamagen(size: str, device: torch.device, dtype: torch.dtype) -> tuple[Llama
     """A text-conditional model and its drafter, with random weights, and a caption."""
     torch.manual_seed(0)
     with device:
-        model, network = LlamaGen(SHAPES[size], CODES, 16), Eagle(SHAPES[size], CODES)
-        return model.to(dtype), network.to(dtype), torch.randn(120, 2048)
+        model = LlamaGen(SHAPES[size], CODES, 16)
+        network = Eagle(SHAPES[size], CODES)
+        for module in (model, network):  # as `load_model` leaves them
+            module.eval().requires_grad_(False).to(products.activation_dtype(dtype))
+            products.pack(module, dtype)
+        return model, network, torch.randn(120, 2048)
 
 
 def decoder_for(name: str, model: LlamaGen, network: Eagle) -> ld.Decoder:

@@ -112,7 +112,7 @@ class Rotation:
         elif not isinstance(norms, HeadNorms):
             raise TypeError(f"norms must be HeadNorms, not {type(norms).__name__}")
         else:
-            for name, norm in zip(norms._fields, norms, strict=True):
+            for name, norm in zip(HeadNorms._fields, norms, strict=True):
                 check_shape(name, norm, (heads if name.startswith("q") else kv_heads, width))
         if needs_torch(backend, qkv, cache, *norms):
             return reference.rotate_and_store(qkv, cache, layer, self.positions, norms)

@@ -61,7 +61,7 @@ def rotate_and_store(backend: str, *inputs: Tensor) -> Any:
     norms = HeadNorms(gain, -gain, gain[:kv_heads], gain[kv_heads:])
     flat, square = (Rotation(Rotary(rates, grid=n), -root // 2, root, depth) for n in (0, 16))
     queries = flat.rotate_and_store(qkv, cache, 0, norms, backend=backend)
-    return queries, square.rotate_and_store(qkv, cache, 1, None, backend), cache
+    return queries, square.rotate_and_store(qkv, cache, 1, None, backend=backend), cache
 
 
 def _projections(s: Sizes) -> tuple[Tensor, ...]:

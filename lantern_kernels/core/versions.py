@@ -1,6 +1,7 @@
-"""What torch has renamed since 2.0, under its present names."""
+"""What torch has added or renamed since 2.0."""
 
 import torch
+from torch import Tensor
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree
 
@@ -24,3 +25,18 @@ def is_autocast_enabled(device_type: str) -> bool:
     if TORCH >= (2, 4):
         return torch.is_autocast_enabled(device_type)
     return torch.is_autocast_cpu_enabled() if device_type == "cpu" else torch.is_autocast_enabled()
+
+
+def note_write(x: Tensor) -> None:
+    """Tells autograd that a kernel has written to `x`."""
+    if TORCH >= (2, 1):
+        torch.autograd.graph.increment_version(x)
+    elif not x.is_inference():
+        x.detach()[:0].zero_()  # writes nothing, through a view that shares its version
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if TORCH >= (2, 4):
+        return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+    wide = x.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)

@@ -146,6 +146,20 @@ def test_janus_reads_a_typed_prompt_unstripped_as_it_did(lantern, monkeypatch):
         assert ending in texts[-1]
 
 
+@pytest.mark.parametrize(
+    ("name", "digest", "encoder"),
+    [
+        ("janus", "1a9dbe647318c4aa", None),
+        ("anole", "e2ecf6eda9c32053", None),
+        ("captions", "8af0293d63c43b36", "t5"),
+    ],
+)
+def test_format_1_still_knows_the_models_that_read_captions(name, digest, encoder, lantern):
+    """The digests are format 1's of these models, as 0.2.0's migration computes them."""
+    amend(name, format=1, model=digest, text_encoder=encoder, top_k=0, top_p=1.0)
+    assert "0 new and 3 earlier" in lantern(*command(name))
+
+
 def test_more_images_a_prompt_keep_those_that_are_there(lantern):
     assert "3 new and 3 earlier" in lantern(*command("none"), "--per-prompt", 2)
     assert lines("runs/none/results.jsonl")[:3] == lines(OLD / "none/results.jsonl")

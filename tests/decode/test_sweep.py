@@ -9,6 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import lantern_decode as ld
+from lantern_decode.engine.memory import batch_shows
 from lantern_decode.evaluation import timing
 from support.commands import saved_model
 from support.models import llamagen, save
@@ -70,29 +71,33 @@ def test_a_grid_that_can_be_extended(command, lantern, tmp_path):
     for name in ("sweep.png", "acceptance.png", "ambiguity.png"):
         with Image.open(out / name) as plot:
             assert plot.width >= 1000
+    assert (out / "sheet.png").stat().st_size
     (out / "rows/._none-exact.json").write_bytes(b"\0\5\26\7")
     assert "each; 3 are already there" in lantern(*command, "--delta", 0.2)
     assert [row["budget"] for row in rows(out)] == ["", "", "0.2", "0.5"]
-    assert all(row in rows(out) for row in first)
+    kept = [row for row in rows(out) if row["budget"] != "0.2"]
+    assert [row | {"name": ""} for row in kept] == [row | {"name": ""} for row in first]
     assert "count is" in lantern(*command, "--count", 31, fails=True)
 
 
 def test_sizes_and_ones_own_methods(command, lantern, no_charts, tmp_path):
+    command += ["--dtype", "float32"]  # in a GPU's default, a size can round an image differently
     own = f"{EXAMPLES}/own_drafter.py:SecondLook", f"{EXAMPLES}/own_rule.py:lenient"
     lantern(*command, "--draft", "recall", own[0], "--rule", "exact", own[1], "--nodes", "auto", 4)
     command += ["--drafter", tmp_path / "drafter", "--nodes", 4]
     printed = lantern(*command, "--draft", "recall", "dynamic", "--depth", 1, 3, "--beam", 3)
     table = rows(tmp_path / "out")
-    found = [(r["draft"][:10], r["rule"][:7], r["nodes"], r["depth"]) for r in table[1:]]
-    assert found == [
-        ("SecondLook", "exact", "", ""), ("SecondLook", "lenient", "", ""),
-        ("dynamic", "exact", "4", "1"), ("dynamic", "exact", "4", "3"),
-        ("recall", "exact", "4", ""), ("recall", "exact", "auto", ""), ("recall", "exact", "4", ""),
-    ]  # fmt: skip
+    drafts = ["SecondLook"] * 2 + ["dynamic"] * 2 + ["recall"] * 3
+    assert [row["draft"].partition("@")[0] for row in table[1:]] == drafts
+    assert [row["rule"].partition("@")[0] for row in table[1:3]] == ["exact", "lenient"]
+    assert [(row["nodes"], row["depth"]) for row in table[3:5]] == [("4", "1"), ("4", "3")]
+    assert table[5]["nodes"] == table[7]["nodes"] == "4"
     assert float(table[1]["pooled_share"]) == 0 < float(table[2]["pooled_share"])
     assert float(table[3]["tokens_a_step"]) < 2
     assert len({row["distance"] for row in table[5:]}) == 1  # recall's images are the same
-    assert f"| auto ({table[6]['nodes_chosen']}) |" in printed and "| recall | yes |" in printed
+    timed = not batch_shows(saved_model(tmp_path, dtype=torch.float32))
+    assert (f"| auto ({table[6]['nodes_chosen']}) |" in printed) == timed
+    assert "| recall | yes |" in printed
     assert "corrected" in lantern(*command, "--draft", "recall", "--rule", "bounded", fails=True)
 
 
@@ -152,13 +157,13 @@ def test_a_new_metric_needs_no_new_images(
 
 
 def test_captions_and_reference_images(features, clip, hub, lantern, failing, no_charts, tmp_path):
-    hub("google/flan-t5-small")
     (tmp_path / "real").mkdir()
     for shade in (0, 90, 200):
         Image.new("L", (20, 9), shade).save(tmp_path / f"real/{shade}.png")
     flags = [*save(llamagen(caption=(8, 512)), tmp_path), "--features", features, "--clip", clip]
     flags += ["--reference", tmp_path / "real", "--prompt", "a bee", "a cab", "--count", 4]
     flags += ["--draft", "none", "--out", tmp_path / "out"]
+    flags += ["--text-encoder", hub("google/flan-t5-small")]
     assert "CLIP score" in lantern("sweep", *flags)
     assert all(0 <= float(row["clip_score"]) <= 100 for row in rows(tmp_path / "out"))
     Image.new("L", (20, 9), 7).save(tmp_path / "real/0.png")
@@ -191,3 +196,13 @@ def test_one_line_before_any_weights(flags, message, command, lantern, no_weight
     no_weights()
     assert message in lantern(*command, *flags, fails=True)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_npz_of_generate_as_the_reference(command, lantern, no_charts, tmp_path):
+    model = command[1 : command.index("--features")]
+    lantern(
+        "generate", *model, "--count", 6, "--draft", "none", "--npz", "--out", tmp_path / "real"
+    )
+    lantern(*command, "--draft", "none", "--reference", tmp_path / "real/samples.npz")
+    (plain,) = rows(tmp_path / "out")  # which drew those very images
+    assert float(plain["distance"]) == pytest.approx(0, abs=0.01)

@@ -176,12 +176,17 @@ def test_the_advice_after_damage_or_divergence_works(command, lantern, failing, 
     assert contents(shard) == whole
 
 
-def test_the_models_folder_is_refused_and_left_alone(command, lantern, no_weights, tmp_path):
+def test_the_models_folder_is_refused_and_left_alone(
+    command, lantern, no_weights, tmp_path, monkeypatch
+):
     before = sorted(tmp_path.iterdir())
     no_weights()
     out = tmp_path / "drafter/.."
     assert "another --out" in lantern(*command, "--samples", 4, "--out", out, fails=True)
     assert sorted(tmp_path.iterdir()) == before
+    monkeypatch.chdir(tmp_path)  # a folder of weights named demo would take the built-in's name
+    named = ["train-drafter", "--model", "demo", "--samples", 4, "--out", "demo"]
+    assert "another --out" in lantern(*named, fails=True)
 
 
 def test_sampling_has_a_batch_of_its_own(command, lantern, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import time
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ from ..errors import BadValue
 from ..io import runs
 from ..io.prompts import Entry, one_caption_an_image
 from ..method import Method
-from ..models.base import ImageModel
 from . import image_folder, limits, migrations
 from .layouts import LAYOUTS, Flat
 from .model_files import Model, RunModel, as_files
@@ -73,39 +73,33 @@ def generate(
         progress: called with a `Progress` after each step.
     """
     limits.check("--seed", seed, limits.SEED, -limits.SEED)
-    limits.check("--count", count, limits.IMAGES)
-    limits.check("--per-prompt", per_prompt, limits.IMAGES)
     limits.check("--batch-size", batch_size, limits.BATCH_SIZE)
     limits.check("--npz-size", npz_size, limits.PIXELS)
-    if layout not in LAYOUTS:
-        raise BadValue(f"--layout must be geneval or dpg, not {layout!r}")
-    if count and (per_prompt or layout):
-        raise BadValue("--count sets the number of images, and so do --per-prompt and --layout")
+    _check_numbers(count, per_prompt, layout)
     files = as_files(model)
     opened = open_prompts(prompts)
     outputs = (image_folder.RESULTS, image_folder.NPZ, *LAYOUTS[layout].outputs)
     run = RunFolder(out, "generate", outputs)
     migrations.translate(run, files)
     run.check({"layout": layout})
-    drafter = drafter or (method and method.drafter)
-    method = dataclasses.replace(method or Method(), drafter=drafter and str(drafter))
-    method = method.resuming(Method.from_stored(run.recorded)) if run.recorded else method.checked()
-    method.stored()  # refuses a draft or a rule that has no name
+    method = _choose_method(method or Method(), drafter, run.recorded)
 
+    # What the model's outline can refuse.
     source = RunModel(files, run.recorded, method.drafter)
-    entries = entries_for(source.outline, opened)
-    images = _arrange(run, entries, source.outline, count, per_prompt, layout)
+    if (npz_size or layout == "dpg") and len(set(source.outline.grid_size)) > 1:
+        flag = "--npz-size" if npz_size else "--layout dpg"
+        raise BadValue(f"{flag} is for square images, and this grid is oblong")
+    method.resolved(source.outline, 1)  # refuses more neighbors than there are codes
+    images = _arrange(run, entries_for(source.outline, opened), count, per_prompt, layout)
     total = count or len(images.entries) * images.per_prompt
     limits.check("the number of images", total, limits.IMAGES)
     plan = Plan(source.outline, images.entries, total, seed, sampling or Sampling(), run.pinned)
     plan.check(begun=bool(run.recorded))
-    method.resolved(source.outline, 1)  # refuses more neighbors than there are codes
-    if npz_size and len(set(source.outline.grid_size)) > 1:
-        raise BadValue("--npz-size makes squares, and these images are oblong; give --npz alone")
-
     settings = plan.settings(count or len(images.entries)) | images.settings()
     migrations.finish_generate(run, source)
     run.check(source.outlined() | settings | _known_early(method))
+
+    # What its files can.
     method = dataclasses.replace(method, drafter=source.drafter_fingerprint)
     run.check(source.fingerprints)
 
@@ -117,11 +111,10 @@ def generate(
     settings["batch_size"] = batch_size if batch_shows(loaded) else None
     settings["per_prompt"] = images.per_prompt if images.per_prompt > 1 else None
     free = ["batch_size", "per_prompt"]
-    if "auto" in (settings["nodes"], run.recorded.get("nodes")):  # begun or resumed where they
-        free += ["nodes", "drafter"]  # cannot show in an image
+    # A run that begins or goes on where no size shows in an image is not bound to one.
+    if "auto" in (settings["nodes"], run.recorded.get("nodes")):
+        free += ["nodes", "drafter"]
 
-    if run.recorded and images.per_prompt > (run.recorded.get("per_prompt") or 1):
-        run.before_change.append(lambda: _remove_gathered(images))
     with run.claim(settings, free):
         if runs.rank_and_size()[0] == 0:
             plan.announce()
@@ -136,16 +129,34 @@ def generate(
     return report
 
 
+def _check_numbers(count: int | None, per_prompt: int | None, layout: str | None) -> None:
+    limits.check("--count", count, limits.IMAGES)
+    limits.check("--per-prompt", per_prompt, limits.IMAGES)
+    if layout not in LAYOUTS:
+        raise BadValue(f"--layout must be geneval or dpg, not {layout!r}")
+    if count and (per_prompt or layout):
+        other = "--per-prompt" if per_prompt else "--layout"
+        raise BadValue(f"--count and {other} both set the number of images; give one of them")
+
+
+def _choose_method(asked: Method, drafter: str | Path | None, recorded: Settings) -> Method:
+    """Checked, with the drafter under the name that loads it."""
+    if drafter is not None:
+        asked = dataclasses.replace(asked, drafter=str(drafter))
+    method = asked.resuming(Method.from_stored(recorded)) if recorded else asked.checked()
+    method.stored()  # refuses a draft or a rule that has no name
+    if asked.drafter and not method.drafter:
+        warnings.warn(f"--drafter has no effect under the draft {method.draft_name}", stacklevel=3)
+    return method
+
+
 def _arrange(
     run: RunFolder,
     entries: list[Entry],
-    model: ImageModel,
     count: int | None,
     per_prompt: int | None,
     layout: str | None,
 ) -> Flat:
-    if layout == "dpg" and len(set(model.grid_size)) > 1:
-        raise BadValue("DPG-Bench's evaluator reads square images, and this grid is oblong")
     if count:
         run.check({"per_prompt": None})
         return Flat(run.path, one_caption_an_image(entries), 1)
@@ -155,7 +166,10 @@ def _arrange(
         raise BadValue(
             f"{run.path} is a run of {recorded} images a prompt; --per-prompt can only be raised"
         )
-    return LAYOUTS[layout](run.path, entries, per_prompt)
+    images = LAYOUTS[layout](run.path, entries, per_prompt)
+    if recorded and per_prompt > recorded:
+        run.before_change.append(lambda: _remove_gathered(images))
+    return images
 
 
 def _known_early(method: Method) -> Settings:

@@ -119,7 +119,7 @@ class Plan:
         return len(self.entries)
 
     def _own(self, entry: Entry) -> dict[str, Any]:
-        own = self.defaults | entry.settings
+        own = {**self.defaults, **entry.settings}
         return own | {"negative_prompt": None} if own["cfg_scale"] == 1 else own
 
     def request(self, index: int) -> Request:

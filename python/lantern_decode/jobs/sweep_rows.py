@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..decoder import Decoder
 from ..engine.request import Request
-from ..evaluation import charts, quality, report, rows, timing
+from ..evaluation import charts, quality, report, rows, sheet, timing
 from ..evaluation.ambiguity import top_probabilities
 from ..evaluation.quality import Metric
 from ..evaluation.rows import Row
@@ -119,7 +119,7 @@ class Rows:
         placed = {}
         for asked in grid:
             method = self._resolved(asked)
-            name = f"{method.draft_name}-{method.rule_name}-{runs.digest(method.stored())[:8]}.json"
+            name = f"{report.slug(method.stored())}-{runs.digest(method.stored())[:8]}.json"
             # A row whose size was left to "auto" stands for that request, whatever it took.
             candidates = [method, dataclasses.replace(method, nodes=asked.nodes)]
             path = next((stored[x] for x in candidates if x in stored), self.folder / name)
@@ -142,7 +142,7 @@ class Rows:
             )
         failed = {}
         for path, method in list(placed.items())[rank::size]:
-            name = path.stem
+            name = report.name(method.stored())
             try:
                 row = earlier.get(path)
                 if row is None or path in new:
@@ -171,4 +171,8 @@ class Rows:
         report.write_csv(out / "sweep.csv", table)
         charts.trade_off(out / "sweep.png", table, distance)
         charts.acceptance(out / "acceptance.png", table)
+        paths = {id(row): _tokens_of(path) for path, row in found.items()}
+        ordered = [paths[id(row)] for row in table]
+        tokens = [runs.read_back(path)["tokens"] if path.exists() else None for path in ordered]
+        sheet.of_sweep(out / "sheet.png", self.model, self.prompts, table, tokens)
         return table, text

@@ -13,9 +13,10 @@ from PIL import Image
 from ..engine.memory import default_batch_size
 from ..errors import BadType, BadValue
 from ..evaluation import quality
+from ..evaluation.reference import Reference
 from ..evaluation.rows import Row
 from ..extras import need
-from ..io import fingerprints, images, runs
+from ..io import fingerprints, runs
 from ..io.prompts import one_caption_an_image
 from ..method import Method
 from ..method import grid as combinations
@@ -71,7 +72,7 @@ def sweep(
     for module in ("matplotlib", "torchmetrics"):
         need(module, "sweep")
     metrics = metrics or Metrics()
-    paths = images.find(Path(metrics.reference)) if metrics.reference else []
+    reference = Reference(Path(metrics.reference)) if metrics.reference else None
     files = as_files(model)
     opened = open_prompts(prompts)
     run = RunFolder(out, "sweep", _OUTPUTS)
@@ -89,11 +90,12 @@ def sweep(
     batch_size = batch_size or run.recorded.get("batch_size")
     run.check(source.outlined() | settings | ({"batch_size": batch_size} if batch_size else {}))
 
+    paths = reference.files if reference else []
     contents = runs.digest(sorted(map(str, fingerprints.of_files(paths)))) if paths else None
 
     def reference_pictures() -> Iterable[Image.Image]:
-        if paths:
-            return filter(None, (images.read(x, *source.loaded.image_size()) for x in paths))
+        if reference:
+            return reference.pictures(*source.loaded.image_size())
         return quality.pictures_of(source.loaded, rows.reference_tokens())
 
     folder = run.path / "rows"

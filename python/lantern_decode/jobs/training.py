@@ -144,14 +144,14 @@ def _check(from_images: bool, samples: int | None, prompts: Prompts, recipe: Rec
 
 
 def _check_apart(out: Path, files: ModelFiles) -> None:
-    """A drafter's config.json and model.safetensors would be read as those of their neighbors."""
-    for name in filter(None, (files.name, files.vq, files.text_encoder, files.tokenizer)):
+    """A drafter's config.json and weights would be read as the model's, or take its name."""
+    for name in filter(None, (files.name, files.tokenizer)):
         path = Path(name).expanduser()
         folders = (path.parent, path.resolve().parent) if path.is_file() else (path,)
-        if out.exists() and any(folder.exists() and out.samefile(folder) for folder in folders):
+        if out.resolve() in (folder.resolve() for folder in folders):
             raise BadValue(
-                f"{out} holds {name}, which would take the drafter's config.json for its own; "
-                f"choose another --out, such as {out / 'drafter'}"
+                f"a drafter's files in {out} would be taken for part of {name}; choose another "
+                f"--out, such as {out / 'drafter'}"
             )
 
 

@@ -1,10 +1,11 @@
-"""The fused layers of a Llama model.
+"""The fused layers of a Llama model, and of a pixel decoder.
 
 Each runs a kernel where its tensors' device has one. A call that needs a gradient, mixes dtypes or
 holds a tensor subclass runs as PyTorch's own operations.
 """
 
 from .ops.block import BlockWeights, WholeBlocks
+from .ops.convolution import conv3x3
 from .ops.layers import add_norm, gelu, is_batch_invariant, linear, swiglu
 from .ops.packing import PackedWeight, pack
 from .ops.rotation import HeadNorms, Rotary, Rotation
@@ -17,6 +18,7 @@ __all__ = [
     "Rotation",
     "WholeBlocks",
     "add_norm",
+    "conv3x3",
     "gelu",
     "is_batch_invariant",
     "linear",

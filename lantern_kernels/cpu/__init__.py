@@ -17,6 +17,7 @@ OPERATIONS = {
     "verify",
     # A model's layers.
     "add_norm",
+    "conv3x3",
     "gelu",
     "linear",
     "packed_linear",

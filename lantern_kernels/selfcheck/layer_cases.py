@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..ops import layers
+from ..ops import convolution, layers
 from ..ops.packing import PackedWeight
 from ..ops.rotation import HeadNorms, Rotary, Rotation
 from ..reference import packing
@@ -75,6 +75,16 @@ def _projections(s: Sizes) -> tuple[Tensor, ...]:
     )
 
 
+def conv3x3(backend: str, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
+    norm = nn.GroupNorm(4, x.shape[1], device=x.device, dtype=x.dtype).requires_grad_(False)
+    y = convolution.conv3x3(x, weight, bias, norm=norm, residual=x, backend=backend)
+    return y, convolution.conv3x3(x, weight, bias, upsample=True, backend=backend)
+
+
+def _image(s: Sizes) -> tuple[Tensor, ...]:
+    return torch.randn(s.batch, 20, 9, 14), torch.randn(20, 20, 3, 3), torch.randn(20)
+
+
 CASES = [
     Case("linear", linear, _product),
     Case("packed_linear", packed_linear, _packed_product),
@@ -82,4 +92,5 @@ CASES = [
     Case("add_norm", add_norm, _states),
     Case("swiglu", swiglu, lambda s: (s.normal(s.batch, s.nodes, 6 * s.heads * s.head_width + 6),)),
     Case("rotate_and_store", rotate_and_store, _projections, in_place=True),
+    Case("conv3x3", conv3x3, _image, at_start=False),
 ]

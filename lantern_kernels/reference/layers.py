@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.versions import is_autocast_enabled
+from ..core.versions import is_autocast_enabled, rms_norm
 
 _MM_TAKES_A_DTYPE = "dtype" in torch.ops.aten.mm.overloads() and torch.version.hip is None
 
@@ -42,7 +42,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool) -> 
 def add_norm(x: Tensor, change: Tensor | None, weight: Tensor, eps: float) -> list[Tensor]:
     """[normed], or [normed, x + change]: a registered operation may not return its input."""
     total = x if change is None else (x + change).contiguous()
-    normed = F.rms_norm(total, weight.shape, weight.to(total.dtype), eps).contiguous()
+    normed = rms_norm(total, weight.to(total.dtype), eps).contiguous()
     return [normed] if change is None else [normed, total]
 
 

@@ -1,7 +1,6 @@
 """The table of each code's nearest neighbors."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..core import checks
@@ -9,7 +8,7 @@ from ..dispatch import library
 from ..reference import proximity as reference
 
 
-def _fake(codes: Tensor, k: int) -> Tensor:
+def _fake(codes: Tensor, k: int, norms: Tensor | None) -> Tensor:
     return codes.new_empty((codes.shape[0], k), dtype=torch.int32)
 
 
@@ -33,9 +32,9 @@ def proximity_table(
     if metric not in ("l2", "cosine"):
         raise ValueError(f"metric must be 'l2' or 'cosine', not {metric!r}")
     codes = codebook.detach()
+    norms = None
     if metric == "cosine":
-        # Unit vectors order alike under both metrics. A zero code gets an axis of its own, which
-        # puts it at a right angle to the rest.
-        codes = F.normalize(codes.float(), dim=1, eps=1e-30)
-        codes = torch.cat([codes, (codes == 0).all(1, keepdim=True).float()], 1)
-    return _call(codes, k, backend)
+        # Back ends divide by these themselves, so that one need not copy the codebook.
+        norms = torch.linalg.vector_norm(codes, dim=1, dtype=torch.float32)
+        norms = torch.where(norms == 0, torch.inf, norms)
+    return _call(codes, k, norms, backend)

@@ -37,9 +37,9 @@ def as_points(codes: Tensor, norms: Tensor | None) -> Tensor:
     return torch.cat([codes.float() / norms[:, None], (norms == torch.inf)[:, None].float()], 1)
 
 
-def proximity_table(codes: Tensor, k: int) -> Tensor:
+def proximity_table(codes: Tensor, k: int, norms: Tensor | None) -> Tensor:
     count = len(codes)
-    axes = codes.float().T.contiguous()
+    axes = as_points(codes, norms).float().T.contiguous()
     ids = torch.arange(count, device=codes.device)
     step = max(1, (2**18 if codes.is_cpu else 2**22) // count)  # a CPU's cache should hold it
     table = torch.zeros((count, k), dtype=torch.int32, device=codes.device)

@@ -9,13 +9,17 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ..core import checks
 from . import launch
 from .row import FLT_MAX, INF
 
 SCRATCH_BYTES = 240 * 10**6  # for a copy of the codes and a slab
-_ROWS, _COLUMNS = constexpr(32), constexpr(256)
-_ID_BITS, _IDS = constexpr(18), constexpr((1 << 18) - 1)
-_INF_BITS, _LAST = constexpr(0x7F800000), constexpr(1 << 62)
+_ROWS = constexpr(32)
+_COLUMNS = constexpr(256)
+_ID_BITS = constexpr(checks.TOKEN_BITS)
+_IDS = constexpr((1 << checks.TOKEN_BITS) - 1)
+_INF_BITS = constexpr(0x7F800000)
+_LAST = constexpr(1 << 62)
 
 
 @triton.jit
@@ -120,11 +124,25 @@ def select_kernel(
     tl.store(table + row * k + places, (nearest & _IDS).to(tl.int32), places < k)
 
 
-def proximity_table(codes: Tensor, k: int) -> Tensor:
-    (count, dims), tile = codes.shape, _ROWS.value
+def _axes(codes: Tensor, norms: Tensor | None, width: int) -> Tensor:
+    """The reference's `as_points`, transposed and padded to `width`, in a single copy."""
+    count, dims = codes.shape
+    axes = codes.new_zeros((dims + (norms is not None), width), dtype=torch.float32)
+    axes[:dims, :count] = codes.T
+    if norms is not None:
+        axes[:dims, :count].div_(norms)
+        axes[dims, :count] = norms.isinf()
+    return axes
+
+
+def proximity_table(codes: Tensor, k: int, norms: Tensor | None) -> Tensor:
+    if triton.__version__.startswith("3.3."):
+        raise NotImplementedError("Triton 3.3 takes minutes to compile it; pass backend='auto'")
+    count = len(codes)
+    tile = _ROWS.value
     width = triton.cdiv(count, _COLUMNS.value) * _COLUMNS.value
-    axes = codes.new_zeros((dims, width), dtype=torch.float32)
-    axes[:, :count] = codes.T
+    axes = _axes(codes, norms, width)
+    dims = len(axes)
     room = max(32, triton.next_power_of_2(k + k // 2))
     block = min(triton.next_power_of_2(width), max(4096, room))
     budget = max(SCRATCH_BYTES - axes.nbytes, SCRATCH_BYTES // 3)

@@ -84,18 +84,20 @@ def gather_and_sdpa(tree, prefix, seen, q, table, size):
     return lambda q, *caches: attend(q, *(unpaged(x, table, seen.shape[1]) for x in caches))
 
 
-DENSE = {name: ours(name) for name in ("triton", "cpu", "reference")}
+DENSE = {name: ours(name) for name in ("cuda", "triton", "cpu", "reference")}
 DENSE |= {"SDPA": sdpa, "FlexAttention": flex, "FlashInfer": flashinfer}
-PAGED = {name: ours_paged(name) for name in ("triton", "cpu")}
+PAGED = {name: ours_paged(name) for name in ("cuda", "triton", "cpu")}
 PAGED |= {"FlashInfer": flashinfer_paged, "gather and SDPA": gather_and_sdpa}
 
 
-def problem(shape, method, device):
+def problem(shape, method, usable, device):
     """The tree, the prefix, the mask [N,S] and the queries. Skips what `device` does not run."""
     if device.type == "cuda" and method == "cpu":
         pytest.skip("is timed on a machine with no GPU")
     if device.type == "cpu" and not (method == "cpu" or "SDPA" in method):
         pytest.skip("needs a CUDA GPU")
+    if method in ("cuda", "triton"):
+        usable(method)
     (batch, heads, prefix, width), tree = shape, lk.Tree(PARENTS).to(device)
     q = torch.randn(batch, len(PARENTS), heads, width, device=device, dtype=torch.bfloat16)
     return tree, prefix, F.pad(tree.mask, (prefix, 0), value=True), q.transpose(1, 2)
@@ -118,14 +120,14 @@ def measure(timed, attend, q, seen, caches, dense, title, row):
         row.replace("SDPA", "SDPA on cuDNN") if q.is_cuda else row,
         f"{batch}×{heads}, {seen.shape[1] - nodes}, {width}",
         "graph" if q.is_cuda else "eager",
-        **({"bytes": dense.nbytes} if row.startswith("triton") else {}),
+        **({"bytes": dense.nbytes} if row.startswith(("cuda", "triton")) else {}),
     )
 
 
 @pytest.mark.parametrize("method", DENSE)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_attention(shape, method, timed, device):
-    tree, prefix, seen, q = problem(shape, method, device)
+def test_attention(shape, method, timed, usable, device):
+    tree, prefix, seen, q = problem(shape, method, usable, device)
     caches = rotation(q, *q.shape[:2], seen.shape[1], q.shape[3])
     attend = DENSE[method](tree, prefix, seen, q)
     measure(timed, attend, q, seen, caches, caches[0], "tree_attention", method)
@@ -134,8 +136,8 @@ def test_attention(shape, method, timed, device):
 @pytest.mark.parametrize("method", PAGED)
 @pytest.mark.parametrize("size", [1, 16])
 @pytest.mark.parametrize("shape", SHAPES[1:5], ids=str)
-def test_paged_attention(shape, size, method, timed, device):
-    tree, prefix, seen, q = problem(shape, method, device)
+def test_paged_attention(shape, size, method, timed, usable, device):
+    tree, prefix, seen, q = problem(shape, method, usable, device)
     (batch, heads, _, width), slots = q.shape, seen.shape[1]
     pages = batch * math.ceil(slots / size)
     table = torch.randperm(pages, dtype=torch.int32, device=device).view(batch, -1)

@@ -6,6 +6,8 @@
 #include <string>
 
 #include "../common/params.h"
+#include "attention.h"
+#include "proximity.h"
 
 namespace py = pybind11;
 using namespace lantern;
@@ -52,6 +54,15 @@ Kept kept_of(const py::tuple& t) {
           reinterpret_cast<int64_t*>(item<uintptr_t>(t, 3)),
           reinterpret_cast<float*>(item<uintptr_t>(t, 4))};
 }
+
+Heads heads_of(const py::tuple& t) {
+  Heads heads{reinterpret_cast<const uint16_t*>(item<uintptr_t>(t, 0)), {}, item<int>(t, 2)};
+  const auto strides = item<py::tuple>(t, 1);
+  for (int i = 0; i < 4; ++i) heads.stride[i] = item<int64_t>(strides, i);
+  return heads;
+}
+
+Slot slot_of(const py::tuple& t) { return {view(t, 0), item<int>(t, 1)}; }
 
 Place place_of(const py::tuple& t) {
   return {item<int>(t, 0), reinterpret_cast<void*>(item<uintptr_t>(t, 1))};
@@ -121,5 +132,49 @@ PYBIND11_MODULE(_C, module) {
                                             reinterpret_cast<float*>(mass),
                                             reinterpret_cast<int64_t*>(count)};
                check("aggregate", aggregate(params, place_of(place)));
+             });
+
+  module.def("tree_attention",
+             [](py::tuple qkv, py::object ancestors, py::tuple pages, py::tuple prefix,
+                py::tuple start, bool half, py::tuple sizes, float scale, uintptr_t out,
+                uintptr_t tickets, uintptr_t partials, py::tuple place) {
+               AttentionParams params{};
+               params.q = heads_of(item<py::tuple>(qkv, 0));
+               params.k = heads_of(item<py::tuple>(qkv, 1));
+               params.v = heads_of(item<py::tuple>(qkv, 2));
+               params.ancestors = view(ancestors);
+               params.pages = {view(pages, 0), item<int>(pages, 1), item<int>(pages, 2)};
+               params.prefix = slot_of(prefix);
+               params.start = slot_of(start);
+               params.dtype = half ? kFloat16 : kBFloat16;
+               params.batch = item<int>(sizes, 0);
+               params.kv_heads = item<int>(sizes, 1);
+               params.group = item<int>(sizes, 2);
+               params.queries = item<int>(sizes, 3);
+               params.nodes = item<int>(sizes, 4);
+               params.slots = item<int>(sizes, 5);
+               params.width = item<int>(sizes, 6);
+               params.splits = item<int>(sizes, 7);
+               params.scale = scale;
+               params.out = reinterpret_cast<uint16_t*>(out);
+               params.tickets = reinterpret_cast<unsigned long long*>(tickets);
+               params.partials = reinterpret_cast<float*>(partials);
+               check("tree_attention", tree_attention(params, place_of(place)));
+             });
+
+  module.def("proximity_table",
+             [](int first, int rows, py::object codes, uintptr_t norms, int count, int dims, int k,
+                int pitch, uintptr_t distances, uintptr_t table, py::tuple place) {
+               const ProximityParams params{view(codes),
+                                            reinterpret_cast<const float*>(norms),
+                                            count,
+                                            dims,
+                                            k,
+                                            first,
+                                            rows,
+                                            pitch,
+                                            reinterpret_cast<float*>(distances),
+                                            reinterpret_cast<int*>(table)};
+               check("proximity_table", proximity_table(params, place_of(place)));
              });
 }

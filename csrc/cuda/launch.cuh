@@ -29,11 +29,12 @@ const char* on_device(int device, Work work) {
 }
 
 template <class Params>
-cudaError_t launch(void (*kernel)(Params), Params params, int64_t blocks, int bytes, Place place) {
+cudaError_t launch(void (*kernel)(Params), Params params, int64_t blocks, int bytes, Place place,
+                   int threads = kThreads) {
   if (blocks == 0) return cudaSuccess;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   void* arguments[] = {&params};
-  return cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(kThreads), arguments,
+  return cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), arguments,
                           bytes, static_cast<cudaStream_t>(place.stream));
 }
 

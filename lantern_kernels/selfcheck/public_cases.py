@@ -67,7 +67,7 @@ def tree(backend: str, parents: Tensor) -> Any:
 
 def verify_exact(backend: str, *inputs: Tensor, rule: lk.Rule = _EXACT) -> Any:
     logits, uncond, tokens, uniforms = inputs
-    options: Any = dict(guidance(uncond), rule=rule, uniforms=uniforms, backend=backend)
+    options: Any = {**guidance(uncond), "rule": rule, "uniforms": uniforms, "backend": backend}
     return _fields(lk.verify(logits, tokens, static_tree(tokens.shape[1]), **options))
 
 
@@ -86,7 +86,7 @@ def verify_lantern(backend: str, *inputs: Tensor) -> Any:
 
 def verify_static(backend: str, *inputs: Tensor) -> Any:
     logits, uncond, tokens, uniforms, table, q = inputs
-    options: Any = dict(guidance(uncond), top_p=0.9, draft_probs=q, uniforms=uniforms)
+    options: Any = {**guidance(uncond), "top_p": 0.9, "draft_probs": q, "uniforms": uniforms}
     rule, parents = lk.BoundedTV(table, 0.4), static_tree(tokens.shape[1])
     out = lk.verify(logits, tokens, parents, rule=rule, backend=backend, **options)
     return *_fields(out), out.spent
@@ -168,6 +168,20 @@ def _codebook(s: Sizes) -> tuple[Tensor]:
     return (torch.randint(-99, 100, (s.codes, 8)).float(),)
 
 
+def cosine_table(backend: str, codebook: Tensor) -> Any:
+    k = min(1000, len(codebook) // 2)
+    return lk.proximity_table(codebook, k, metric="cosine", backend=backend)
+
+
+def _directions(s: Sizes) -> tuple[Tensor]:
+    """Four entries of one size make a length exact, and distances tie often. One code is zero."""
+    signs = torch.randint(2, (s.codes, 8)) * 2 - 1
+    used = torch.rand(s.codes, 8).argsort(1) < 4
+    sizes = 2 ** torch.randint(4, (s.codes, 1))
+    sizes[1] = 0
+    return ((signs * used * sizes).to(s.dtype),)
+
+
 def tree_attention(backend: str, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor) -> Any:
     return lk.tree_attention(q, k, v, static_tree(q.shape[2]), prefix, backend=backend)
 
@@ -202,6 +216,17 @@ def _pages(s: Sizes) -> tuple[Tensor, Tensor]:
 
 def _last_node(s: Sizes) -> tuple[Tensor, ...]:
     return s.normal(s.batch, s.heads, 1, 2 * s.head_width), *_pages(s), s.parents(), s.lengths()
+
+
+def half_attention(backend: str, *inputs: Tensor) -> Any:
+    return paged_attention(backend, *inputs)
+
+
+def _half_heads(s: Sizes) -> tuple[Tensor, ...]:
+    """fp16 at any sizes, for every node of the tree."""
+    q = torch.randn(s.batch, s.heads, s.nodes, s.head_width)
+    pool, table = _pages(s._replace(head_width=s.head_width // 2))
+    return q.half(), pool.half(), table, s.parents(), s.lengths()
 
 
 def compact_cache(backend: str, cache: Tensor, nodes: Tensor, prefix: Tensor) -> Any:
@@ -245,6 +270,7 @@ CASES = [
     Case("verify_with_noise", verify_with_noise, _noisy_requests),
     Case("verify_with_noise", noisy_path, _noisy_requests, more_batches=(8,)),
     Case("proximity_table", proximity_table, _codebook),
+    Case("proximity_table", cosine_table, _directions, at_start=False),
     Case("tree_attention", tree_attention, _heads),
     Case("tree_attention", wide_attention, _wide_heads, at_start=False),
     Case("tree_attention", paged_attention, _last_node, at_start=False),

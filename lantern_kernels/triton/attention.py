@@ -4,8 +4,8 @@ The heads that share a KV head share a tile of queries, so keys are read once. L
 on the device and the splits divide what is in use, so one graph serves a growing prefix.
 """
 
-import functools
 import math
+import os
 
 import torch
 import triton
@@ -17,8 +17,6 @@ from ..core import hardware
 from . import launch, ticket
 from .row import INF, LOG2_E
 from .slots import locate, slot_arguments, slot_of
-
-_MOST_SPLITS = 8
 
 
 @triton.jit
@@ -227,16 +225,6 @@ def attention_kernel(
             tl.store(outputs, own, alone[:, None] & used)
 
 
-@functools.cache
-def _splits(programs: int, multiprocessors: int, lengths: int) -> int:
-    """The split of `lengths` times 256 keys that leaves the busiest multiprocessor least to do."""
-
-    def cost(splits: int) -> float:  # starting and merging a split costs about 128 keys
-        return triton.cdiv(programs * splits, multiprocessors) * (lengths / splits + 0.5)
-
-    return min(range(1, min(lengths, _MOST_SPLITS) + 1), key=cost, default=1)
-
-
 def _tiling(q: Tensor, columns: int, simple: bool) -> tuple[int, int, int, int]:
     """Queries and keys in a tile, stages and warps. They fit the 99 KB of the smallest GPUs."""
     if q.dtype == torch.float32:
@@ -257,7 +245,8 @@ def tree_attention(
     scale: float,
     pages: Tensor | None,
 ) -> Tensor:
-    if q.is_cpu and q.dtype == torch.bfloat16:  # the interpreter's bf16 products are wrong
+    interpreted = q.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"
+    if interpreted and q.dtype == torch.bfloat16:  # the interpreter's bf16 products are wrong
         rest = ancestors, prefix, start, scale, pages
         return tree_attention(q.float(), k.float(), v.float(), *rest).bfloat16()
     batch, heads, queries, width = q.shape
@@ -279,7 +268,7 @@ def tree_attention(
     halved = (rows, columns) == (64, 128) and launch.capability(q.device) != 90
     programs = batch * kv_heads * triton.cdiv(group * queries, rows)
     longest = slots if isinstance(prefix, Tensor) else prefix + nodes
-    splits = _splits(programs, hardware.multiprocessors(q.device), triton.cdiv(longest, 256))
+    splits = hardware.key_splits(programs, longest, q.device)
 
     result = q.new_empty((batch, queries, heads, width))
     partials = tickets = None

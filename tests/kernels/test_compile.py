@@ -36,9 +36,13 @@ def test_triton(capability, kilobytes):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("source", sorted(ROOT.glob("csrc/cuda/*.cu")), ids=lambda path: path.stem)
 def test_cuda(source, tmp_path):
-    """The source may use only what sm_80 has, and must not spill on sm_90."""
+    """The source may use only what sm_80 has, and must not spill on sm_90.
+
+    Attention comes nearest to the limit of registers, so it is built for every supported GPU.
+    """
+    gpus = "sm_80,sm_86,sm_89,sm_90" if source.stem == "attention" else "sm_90"
     flags = ["-std=c++17", "-O3", "-Werror=all-warnings", "-Xptxas=-v", "-c"]
-    flags += ["-arch=compute_80", "-code=sm_90"]
+    flags += ["-arch=compute_80", f"-code={gpus}"]
     command = ["nvcc", *flags, source, "-o", tmp_path / "out"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -16,17 +16,18 @@ def verify(seed, backend, device):
 
 def attend(seed, backend, device):
     torch.manual_seed(seed)
-    q, k = torch.randn(1, 1, 1, 16, device=device), torch.randn(1, 1, 600, 16, device=device)
+    dtype = torch.float16 if backend == "cuda" else torch.float32
+    q = torch.randn(1, 1, 1, 16, device=device).to(dtype)
+    k = torch.randn(1, 1, 600, 16, device=device).to(dtype)
     found = lk.tree_attention(q, k, k, lk.Tree.chain(1), 599, backend=backend)
-    torch.testing.assert_close(found, (q @ k.mT / 4).softmax(-1) @ k)
+    expected = (q.float() @ k.float().mT / 4).softmax(-1) @ k.float()
+    tolerances = {"atol": 1e-3, "rtol": 0} if dtype == torch.float16 else {}
+    torch.testing.assert_close(found.float(), expected, **tolerances)
 
 
 @pytest.mark.parametrize("word", [0, -1, 0x7FB5C3A96E1D8400 ^ 512, 1])
-@pytest.mark.parametrize(
-    ("check", "backend"),
-    [(verify, "cuda"), (verify, "triton"), (attend, "triton")],
-    indirect=["backend"],
-)
+@pytest.mark.parametrize("backend", ["cuda", "triton"], indirect=True)
+@pytest.mark.parametrize("check", [verify, attend])
 def test_memory_of_any_contents_serves_twice(check, backend, word, device, monkeypatch):
     """Fresh memory holds `word`. The second launch gets what the first left, as in a graph."""
     made = {}

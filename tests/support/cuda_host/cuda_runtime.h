@@ -42,8 +42,25 @@ constexpr int kSharedBytes = 99 * 1024;  // sm_86 and sm_89, the least among sup
 
 [[noreturn]] void fail(const char* why);
 void run(unsigned blocks, unsigned threads, size_t shared_bytes, std::function<void()> kernel);
-void block_barrier();
-const unsigned* exchange(unsigned value);  // every lane's value, once the whole warp has come
+bool block_barrier(bool vote);  // whether any thread voted
+
+constexpr size_t kMostExchanged = 48;  // bytes a lane
+const void* exchange_bytes(const void* value, size_t bytes);
+
+// Every lane's value, once the whole warp has come.
+template <class T>
+const T* exchange(T value) {
+  static_assert(sizeof(T) <= kMostExchanged);
+  return static_cast<const T*>(exchange_bytes(&value, sizeof value));
+}
+
+// The `bytes` at `offset`, which must be aligned to their number, and lie in the launch's shared memory.
+void* shared_at(unsigned offset, size_t bytes);
+
+// A copy fills `to` with NaN at once, and with its data, or zeros for null, only when awaited.
+void start_copy(void* to, const void* from, size_t bytes);
+void commit_copies();
+void await_copies(int pending_groups);
 
 template <class To, class From>
 To bits(From value) {
@@ -62,12 +79,13 @@ T update(T* at, Op op) {
 
 }  // namespace host
 
-inline void __syncthreads() { host::block_barrier(); }
+inline void __syncthreads() { host::block_barrier(false); }
+inline int __syncthreads_or(int vote) { return host::block_barrier(vote); }
 inline void __threadfence() {}
 
 template <class T>
-T __shfl_sync(unsigned, T value, int lane) {
-  return host::bits<T>(host::exchange(host::bits<unsigned>(value))[lane]);
+T __shfl_sync(unsigned, T value, int lane, int width = 32) {
+  return host::exchange(value)[threadIdx.x % 32 / width * width + lane % width];
 }
 
 template <class T>
@@ -82,11 +100,13 @@ T __shfl_up_sync(unsigned all, T value, unsigned by) {
 }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {
-  const unsigned* lanes = host::exchange(vote);
+  const unsigned* lanes = host::exchange<unsigned>(vote);
   unsigned result = 0;
   for (int lane = 0; lane < 32; ++lane) result |= lanes[lane] << lane;
   return result;
 }
+
+inline bool __any_sync(unsigned all, bool vote) { return __ballot_sync(all, vote); }
 
 template <class Op>
 unsigned reduce_lanes(unsigned value, Op op) {
@@ -128,6 +148,9 @@ inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 inline void __syncwarp() { host::exchange(0); }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+  return (uint64_t(high) << 32 | low) >> by % 32;
+}
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };

@@ -27,7 +27,9 @@ def test_second():
 """
 
 
-def test_an_interrupted_run_keeps_its_figures(tmp_path):
+def test_an_interrupted_run_keeps_its_figures(tmp_path, monkeypatch):
+    for variable in ("PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER"):  # under xdist, nothing is timed
+        monkeypatch.delenv(variable, raising=False)
     for name in ("conftest.py", "ratios.py"):
         shutil.copy(BENCHMARKS / name, tmp_path)
     (tmp_path / "test_new.py").write_text(INTERRUPTED)

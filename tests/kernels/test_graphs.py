@@ -19,12 +19,25 @@ from support import calls
 every_call = pytest.mark.parametrize(("call", "backend"), calls.PAIRS, indirect=["backend"])
 
 
+def worth_compiling():
+    """A compiler sees only the registered operation, whichever back end is behind it.
+
+    So a back end that is interpreted or emulated, and slow, needs just one call of each operation.
+    """
+    pairs = {}
+    for call, backend in calls.PAIRS:
+        slow = backend in ("triton", "cuda") and not torch.cuda.is_available()
+        key = calls.CASES[call].operation if slow else call
+        pairs.setdefault((key, backend), (call, backend))
+    return list(pairs.values())
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
 
 
-@every_call
+@pytest.mark.parametrize(("call", "backend"), worth_compiling(), indirect=["backend"])
 def test_fullgraph_and_opcheck(call, backend, device):
     seen = {}
 
@@ -44,7 +57,10 @@ def test_fullgraph_and_opcheck(call, backend, device):
     compiled = torch.compile(call, fullgraph=True, backend=recording)
     for seed in range(2):
         inputs = calls.inputs(call, seed, device)
-        torch.testing.assert_close(compiled(backend, *inputs), call("reference", *inputs))
+        # Fused attention in fp16 rounds its weights as well as its result.
+        rounding = {"atol": 1e-3, "rtol": 1e-3} if inputs[0].dtype == torch.float16 else {}
+        expected = call("reference", *inputs)
+        torch.testing.assert_close(compiled(backend, *inputs), expected, **rounding)
     assert seen
     for op, args in seen.items():
         # The interpreter is slow, and the fake and the schema are the same for every back end.

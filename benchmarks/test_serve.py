@@ -21,18 +21,17 @@ def test_serve_beside_stream(batch, record, device):
     """All requests are submitted at once. The two are interleaved, since a CPU's speed drifts."""
     model = ld.load_model("demo", device=device)
     labels = [number % 10 for number in range(8 * batch)]
-    streaming = ld.Decoder(model)
-    serving = ld.Decoder(model)
+    decoder = ld.Decoder(model)  # one for both, so that they run the same size
 
     def stream():
-        return sorted(streaming.stream(labels, batch_size=batch), key=lambda result: result.index)
+        return sorted(decoder.stream(labels, batch_size=batch), key=lambda result: result.index)
 
     def serve():
-        with serving.serve(batch_size=batch) as server:
+        with decoder.serve(batch_size=batch) as server:
             futures = [server.submit(label) for label in labels]
         return [future.result() for future in futures]
 
-    same = stream() == serve()  # which also calibrates both
+    same = stream() == serve()  # which also calibrates
     assert same or device.type != "cpu"
     shares = [seconds(stream) / seconds(serve) for _ in range(ROUNDS)]
     error = statistics.stdev(shares) / ROUNDS**0.5

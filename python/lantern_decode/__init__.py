@@ -1,5 +1,6 @@
 """Image generation with speculative decoding. The names in `__all__` are public."""
 
+from . import extras as extras  # first, since it says so if torch is too old
 from .decoder import Decoder
 from .engine.drafter import Draft, Drafter
 from .engine.request import Request

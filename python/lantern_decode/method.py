@@ -237,18 +237,18 @@ class Method:
             table = lk.proximity_table(model.codebook(), self.k)
             return RULES[self.rule].build(table, self.budget)  # type: ignore[call-arg]
         rule = self.rule.value if isinstance(self.rule, Own) else self.rule
+        if rule is None:
+            raise BadValue(f"the rule {self.rule_name} is a stored name; give its function")
         if isinstance(rule, lk.Rule):
             _check_table(rule, model)
-        elif isinstance(rule, type) or not callable(rule):
-            raise BadType(f"rule must be a rule such as Exact(), or a function, not {rule!r}")
         return rule
 
     def stored(self) -> dict[str, Any]:
         """The fields of run.json and of a sweep's rows."""
         if not isinstance(self.draft, (str, Own)) or not isinstance(self.rule, (str, Own)):
             raise BadType("a stored method's draft and rule must have names")
-        fields = {"rule": self.rule_name, "draft": self.draft_name, "k": self.k}
-        fields |= {"budget": self.budget, "nodes": None, "window": None}  # type: ignore[dict-item]
+        fields: dict[str, Any] = {"rule": self.rule_name, "draft": self.draft_name, "k": self.k}
+        fields |= {"budget": self.budget, "nodes": None, "window": None}
         if self.draft == "jacobi":
             fields["window"] = "auto" if self.nodes is None else self.nodes - 1
         elif "nodes" in self.kind.reads:
@@ -286,8 +286,11 @@ def _check_names(draft: object, rule: object) -> None:
     if not (named or draft is None or isinstance(draft, (Drafter, Own))):
         raise BadValue(f"draft must be one of {', '.join(DRAFTS)} or a Drafter, not {draft!r}")
     named = isinstance(rule, str) and rule in RULES
+    if isinstance(rule, Own):
+        named = rule.value is None  # as a stored one is
+        rule = rule.value
     function = callable(rule) and not isinstance(rule, type)
-    if not (named or function or isinstance(rule, (lk.Rule, Own))):
+    if not (named or function or isinstance(rule, lk.Rule)):
         error = BadValue if isinstance(rule, str) else BadType
         raise error(
             f"rule must be one of {', '.join(RULES)}, a rule such as Exact(), or a function, "
@@ -321,7 +324,7 @@ def _check_tree(paths: Any) -> tuple[tuple[int, ...], ...]:
 
 
 def _check_table(rule: lk.Rule, model: ImageModel) -> None:
-    if not isinstance(rule.budget, float):
+    if not isinstance(rule.budget, (int, float)):
         raise BadType("a decoder's rule must have a number for its delta or ratio, not a tensor")
     if rule.neighbors is None:
         return
@@ -342,7 +345,8 @@ def grid(
     """
     given = {name: values for name, values in lists.items() if values}
     runnable = [name for name, kind in DRAFTS.items() if drafter or not kind.needs_drafter]
-    axes = {"draft": runnable, "rule": list(RULES), "delta": [0.1, 0.4]} | given
+    axes: dict[str, Sequence[Any]] = {"draft": runnable, "rule": list(RULES), "delta": [0.1, 0.4]}
+    axes |= given
     # If a draft that was asked for could run under none of the rules, its refusal says why.
     skips = "exact" in axes["rule"] or "draft" not in given
     rows = {Method("none"): None}

@@ -16,7 +16,8 @@ def teacher_forced(model, network, prompt, image, drafts):
 
     The network reads the model's true states along the image, and its own along the drafts.
     """
-    prefix, tokens = model.condition([prompt]), torch.tensor([image + drafts] * 2)
+    prefix = model.condition([prompt])
+    tokens = torch.tensor([image + drafts] * 2)
     states = model.states(prefix, tokens[:, : len(image) - 1])
     for count in range(len(image), tokens.shape[1] + 1):
         guess = read_sequence(network, model, prefix, tokens[:, :count], states)[:, -1:]
@@ -36,10 +37,12 @@ def tiny():
 
 def drafts_of(decoder, prompt, monkeypatch):
     """For each step: the image so far, the tokens on the path to each node, and the draft."""
-    seen, verify = [], step._verify
+    seen = []
+    verify = step._verify
 
     def watch(batch, drafter, rule, draft, *rest):
-        tokens, parents = draft.tokens[0].tolist(), draft.tree.parents.flatten().tolist()
+        tokens = draft.tokens[0].tolist()
+        parents = draft.tree.parents.flatten().tolist()
         paths = [[]]
         for token, parent in zip(tokens[1:], parents[1:], strict=True):
             paths.append([*paths[parent], token])
@@ -70,7 +73,8 @@ def test_the_dynamic_tree_is_a_plain_beam_searchs(tiny, monkeypatch):
     model, network, prompt = tiny
     decoder = ld.Decoder(model, network, draft="dynamic", nodes=15, depth=3, beam=3, cfg_scale=2)
     for image, paths, _ in drafts_of(decoder, prompt, monkeypatch):
-        beam, candidates = [(1.0, [])], []
+        beam = [(1.0, [])]
+        candidates = []
         for _ in range(3):
             level = []
             for chance, path in beam:
@@ -92,8 +96,10 @@ def test_where_the_context_has_not_changed_the_correction_is_exact(tiny, monkeyp
 
     def stay(batch, scored):
         if not checked:
-            verdict, guess = scored.verdict, batch.memory["guess"].clone()
-            packed, first = verdict._packed.clone(), batch.memory["before"][:, :, 0].clone()
+            verdict = scored.verdict
+            guess = batch.memory["guess"].clone()
+            packed = verdict._packed.clone()
+            first = batch.memory["before"][:, :, 0].clone()
             verdict.length.zero_()  # as if the step had emitted nothing
             observe(batch, scored)
             verdict._packed.copy_(packed)

@@ -79,7 +79,8 @@ def test_an_unsigned_seed_is_the_signed_one_with_its_bits():
 
 @every_draft
 def test_a_prefix_is_kept_and_continued(draft):
-    model, kept = llamagen(), [5, 0, 11, 3, 3]
+    model = llamagen()
+    kept = [5, 0, 11, 3, 3]
     requests = [ld.Request(1, prefix=torch.tensor(kept)), ld.Request(2, prefix=[7] * 16)]
     part, whole = decoder_for(model, draft, temperature=0).generate(requests)
     best = logits_without_a_cache(model, [1], torch.tensor([part.tokens[:-1]]), 4).argmax(2)
@@ -88,7 +89,8 @@ def test_a_prefix_is_kept_and_continued(draft):
 
 
 def test_a_negative_prompt_takes_the_null_prompts_place():
-    model, (fox, snow) = llamagen(caption=(6, 5)), torch.randn(2, 4, 5)
+    model = llamagen(caption=(6, 5))
+    (fox, snow) = torch.randn(2, 4, 5)
     decoder = ld.Decoder(model, temperature=0)
     away = ld.Request(fox, negative_prompt=snow, cfg_scale=0)
     found, expected, plain = decoder.generate([away, ld.Request(snow, cfg_scale=1), fox])
@@ -110,7 +112,8 @@ def test_a_result_tells_what_each_step_did(draft):
 
 
 def test_a_stream_is_lazy_and_yields_images_as_they_finish():
-    pulled, decoder = [], decoder_for(llamagen(), "jacobi")
+    pulled = []
+    decoder = decoder_for(llamagen(), "jacobi")
     stream = decoder.stream((pulled.append(i) or i % 3 for i in itertools.count()), batch_size=4)
     assert not pulled
     results = []
@@ -123,7 +126,8 @@ def test_a_stream_is_lazy_and_yields_images_as_they_finish():
 
 
 def test_a_fault_is_reported_and_the_others_finish():
-    model, ticks = llamagen(), []
+    model = llamagen()
+    ticks = []
     expected = decoder_for(model, "static").generate([0, 0, 2, 0, 2, 0])
     model.cls_embedding.embedding_table.weight[1] = torch.nan
     stream = decoder_for(model, "static").stream(
@@ -179,7 +183,8 @@ def test_the_images_asked_for_come_before_the_inputs_own_error():
 
 
 def test_a_finished_request_is_replaced_at_once():
-    model, passes = llamagen(grid=8), []
+    model = llamagen(grid=8)
+    passes = []
     model.register_forward_hook(lambda *_: passes.append(1))
     results = ld.Decoder(model, draft="jacobi", window=8).generate([0, 1] * 64)
     assert len(passes) <= 1.1 * sum(result.steps for result in results) / 8
@@ -206,7 +211,8 @@ def test_running_images_move_into_a_larger_batch(draft):
 
 def test_a_longer_prompt_gets_a_longer_cache(tmp_path):
     families.save("janus", tmp_path)
-    model, prompts = ld.load_model(tmp_path, dtype=torch.float32), ["snow"] * 3 + ["a fox " * 80]
+    model = ld.load_model(tmp_path, dtype=torch.float32)
+    prompts = ["snow"] * 3 + ["a fox " * 80]
     expected = [
         decoder_for(model, "static").generate([p], seed=i)[0] for i, p in enumerate(prompts)
     ]
@@ -214,7 +220,8 @@ def test_a_longer_prompt_gets_a_longer_cache(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_requests():
-    decoder, sizes = decoder_for(llamagen(grid=2), "jacobi"), []
+    decoder = decoder_for(llamagen(grid=2), "jacobi")
+    sizes = []
     tracemalloc.start()
     for count, _ in enumerate(decoder.stream([0] * 900, batch_size=8)):
         if count in (299, 879):
@@ -297,8 +304,10 @@ def test_where_the_size_can_show_no_clock_changes_an_image(options, clock, monke
 
 
 def test_a_cpu_keeps_memory_only_for_sizes_that_it_may_use(clock):
-    ran, model = clock(lambda n: 1), llamagen(vocabulary=4, grid=8)
-    decoder, plain = ld.Decoder(model, drafter_for(model)), ld.Decoder(model, nodes=1)
+    ran = clock(lambda n: 1)
+    model = llamagen(vocabulary=4, grid=8)
+    decoder = ld.Decoder(model, drafter_for(model))
+    plain = ld.Decoder(model, nodes=1)
     for images, most in [(64, 1), (8, 8), (1, 64), (8, 8)]:
         ran.clear()
         found = decoder.generate([0] * images, batch_size=64)

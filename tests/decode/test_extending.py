@@ -88,7 +88,8 @@ def test_a_broken_rule_is_named(rule):
 class Counting(ld.Drafter):
     """Drafts the token `offset` + its own number of steps, and leaves the root wrong."""
 
-    nodes, offset = 2, 0
+    nodes = 2
+    offset = 0
 
     def allocate(self, batch):
         return {"steps": torch.zeros_like(batch.last)}
@@ -101,7 +102,8 @@ class Counting(ld.Drafter):
 
 
 def test_a_drafters_memory_follows_its_image_and_cannot_change_the_distribution():
-    model, prompts = llamagen(), [0, 1, 2, 0, 1]
+    model = llamagen()
+    prompts = [0, 1, 2, 0, 1]
     decoder = ld.Decoder(model, draft=Counting())
     assert decoder.generate(prompts, batch_size=3) == decoder.generate(prompts, batch_size=1)
     greedy = (ld.Decoder(model, draft=draft, temperature=0) for draft in (Counting(), "none"))

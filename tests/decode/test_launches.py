@@ -18,7 +18,8 @@ def test_each_draft():
 
 
 def test_what_counts_as_a_launch():
-    counts, x = Counter(), torch.ones(4, 4, device="meta")
+    counts = Counter()
+    x = torch.ones(4, 4, device="meta")
     with launches.Operations(counts):
         torch.empty_like(x.T[1:] + 1).topk(2)
         x.T.reshape(-1).sort()

@@ -14,11 +14,6 @@ from lantern_decode.method import DRAFTS, Own, grid
 from support.models import drafter_for, llamagen
 
 
-@pytest.fixture(autouse=True)
-def only_a_cpu_rounds_alike(monkeypatch):
-    monkeypatch.setattr(ld.method, "batch_shows", lambda model: model.device.type != "cpu")
-
-
 def outline(device="cuda", dtype=torch.bfloat16, width=1280, codes=16384):
     """What a method reads of a model."""
     return types.SimpleNamespace(
@@ -27,6 +22,7 @@ def outline(device="cuda", dtype=torch.bfloat16, width=1280, codes=16384):
         shape=types.SimpleNamespace(width=width),
         codes=codes,
         length=256,
+        batch_invariant=device == "cpu",
     )
 
 

@@ -70,7 +70,8 @@ def test_plain_decoding_draws_the_defaults_images_whatever_the_clock_says(dtype,
 
 
 def test_changing_sizes_and_ruined_memory_cost_only_steps(trained, plain, monkeypatch):
-    rng, step = random.Random(0), Runner.step
+    rng = random.Random(0)
+    step = Runner.step
 
     def erratic(self, images, _, steps=1):
         for name, held in self.batch.memory.items() if rng.random() < 0.2 else ():
@@ -95,7 +96,8 @@ def test_tokens_a_step(network, floor, trained):
 
 def test_the_networks_cache_holds_the_accepted_path():
     """It is what reading the finished image in one pass would give."""
-    model, caches = llamagen(vocabulary=3, grid=5), []
+    model = llamagen(vocabulary=3, grid=5)
+    caches = []
     drafter = TrainedRecall(model, drafter_for(model), 9)
     observe = drafter.observe
 
@@ -128,7 +130,8 @@ def test_with_no_memory_it_drafts_the_token_above(tmp_path):
 def test_every_family(family, tmp_path):
     options = families.save(family, tmp_path)[1]
     model = ld.load_model(tmp_path, dtype=torch.float32, device="cpu", **options)
-    prompts, sampling = ["a red fox", "snow"], {"cfg_scale": 2.0}
+    prompts = ["a red fox", "snow"]
+    sampling = {"cfg_scale": 2.0}
     expected = generate(model, None, 1, prompts, **sampling)[0]
     forced = [] if model.forced is None else (model.forced >= 0).nonzero()[:, 0].tolist()
     for network in (None, drafter_for(model)):

@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 from ..models.base import ImageModel
-from ..models.products import batch_invariant
 
 _USABLE = 0.9  # of a device's memory
 _RESERVE = 2**31  # bytes, for the runtime and the pixel decoder
@@ -17,7 +16,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 def batch_shows(model: ImageModel) -> bool:
     """Whether the logits' rounding, and so an image, can depend on the batch and on the tree."""
-    return not batch_invariant(model)
+    return not model.batch_invariant
 
 
 def total_memory(device: torch.device) -> int:

@@ -100,6 +100,7 @@ class Entries {
     const int64_t bytes = width_ * cache_.item_size();
     for (int64_t i = first; i < std::min<int64_t>(first + kKeys, addresses_.size()); ++i)
       for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(addresses_[i] + byte);
+    asm volatile("");  // or GCC takes this function to do nothing, and drops its calls
   }
 
  private:

@@ -13,10 +13,10 @@ struct Product {
 };
 
 struct Block : Named {
-  Tensor x = get("x");            // [R,M,width]
-  Tensor change = get("change");  // the same, or None
-  Tensor new_x = get("new_x");
-  Tensor new_change = get("new_change");
+  Tensor x = get("x");  // [R,M,width], the input of layer 0
+  // The same shape. Their sum is this layer's output, and the next one's input.
+  Tensor total = get("total");
+  Tensor change = get("change");
   Tensor attention_norm = get("attention_norm");  // [width] or None
   Tensor ffn_norm = get("ffn_norm");
   Product qkv{get("qkv"), get("qkv_scales"), get("qkv_bias")};
@@ -31,6 +31,10 @@ struct Block : Named {
   // An argument that an operation takes as it came.
   Argument same(const char* name) const { return {name, get(name)}; }
 };
+
+// What Python passes as None.
+constexpr int64_t kZeros[8] = {};
+const Tensor kNone{{nullptr, kZeros, kZeros, 0, kInt64, false}};
 
 using Sizes = std::initializer_list<int64_t>;
 
@@ -99,7 +103,7 @@ void block(const Block& a) {
   const int64_t inner = a.inner;
   const int64_t columns = (heads + 2 * kv_heads) * head;
   require(rows == a.cache.size(2) && count <= a.get("depth").size(-1) && a.layer >= 0 &&
-              a.layer < a.cache.size(0) && none_or(a.change, {rows, count, width}),
+              a.layer < a.cache.size(0),
           "the inputs do not fit the cache or the tree");
   const auto head_norm = [&](const char* weight, const char* bias, int64_t heads) {
     return !a.get("q_weight") ||
@@ -122,8 +126,11 @@ void block(const Block& a) {
                       {"total", total},
                       a.same("eps")});
   };
-  require(a.attention_norm || !a.change, "a block with no first norm takes no change");
-  if (a.attention_norm) add_norm(a.x, a.change, a.attention_norm, sum);
+  if (a.layer) {
+    add_norm(a.total, a.change, a.attention_norm, sum);
+  } else if (a.attention_norm) {
+    add_norm(a.x, kNone, a.attention_norm, kNone);
+  }
   {
     const Scratch qkv(a.x, {rows, count, columns});
     const Scratch q(a.x, {rows, heads, count, head});
@@ -149,21 +156,21 @@ void block(const Block& a) {
                             {"out", mixed},
                             {"prefix", a.get("root")},
                             {"scale", a.get("attention_scale")},
-                            a.same("pages"),
+                            {"pages", kNone},
                             a.same("start"),
                             a.same("ancestors")});
     const int64_t flat_sizes[] = {rows, count, heads * head};
     Tensor flat = mixed;  // a product reads no strides of its contiguous input
     flat.sizes = flat_sizes;
     flat.ndim = 3;
-    linear(flat, a.out, a.new_change);
+    linear(flat, a.out, a.change);
   }
-  add_norm(a.change ? sum : a.x, a.new_change, a.ffn_norm, a.new_x);
+  add_norm(a.layer ? sum : a.x, a.change, a.ffn_norm, a.total);
   const Scratch both(a.x, {rows, count, 2 * inner});
   const Scratch gated(a.x, {rows, count, inner});
   linear(normed, a.gate_up, both);
   call("swiglu", {{"x", both}, {"out", gated}});
-  linear(gated, a.down, a.new_change);
+  linear(gated, a.down, a.change);
 }
 
 LANTERN_OPERATION(block);

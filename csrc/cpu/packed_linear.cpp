@@ -18,12 +18,7 @@ struct PackedLinear : Named {
 constexpr int kTileRows = 6;            // their sums and operands fill 16 registers
 constexpr int kPair = 2 * kPanel;       // outputs whose weights stay in the cache while tiles pass
 constexpr int kBlockBytes = 192 << 10;  // of inputs, for one pass over the weights
-#ifndef LEAD
-#define LEAD 1024
-#endif
-#ifndef HINT
-#define HINT 3
-#endif
+constexpr int kLead = 8 * kLine;        // how far ahead a lone tile prefetches in each stream
 
 // What the activations become, for weights of type T.
 template <class T>
@@ -91,8 +86,7 @@ template <class T, int rows, int wide>
     for (int stream = 0; stream < kStreams; ++stream) {
 #pragma GCC unroll 2
       for (int panel = 0; panel < panels; ++panel)
-        __builtin_prefetch(reinterpret_cast<void*>(ahead + stream * stream_bytes + panel * pace), 0,
-                           HINT);
+        __builtin_prefetch(reinterpret_cast<void*>(ahead + stream * stream_bytes + panel * pace));
       const char* const words = line + stream * stream_bytes;
       if constexpr (integers) {
         Ints weights[wide];
@@ -174,13 +168,16 @@ class Block {
     const int visits = tiles_ * std::max(kPanel / outputs, 1);  // to each line
     // A lone tile that reads lines in order prefetches just ahead of itself. Otherwise the tiles
     // share out the next pair.
-    const int64_t lead = visits == 1 && outputs == kPanel ? LEAD : pair_bytes;
+    const int64_t lead = visits == 1 && outputs == kPanel ? kLead : pair_bytes;
     for (int64_t index = begin; index < end; ++index) {
       const char* const first = a_.panels.data + index * pair_bytes;
       const bool idle = lead == pair_bytes && index + 1 == end;
       Pair pair{first, groups_, a_.panels.size(1) * groups_ * kLine,
                 reinterpret_cast<uintptr_t>(first) + (idle ? 0 : lead),
                 idle ? 0 : (kLine + visits - 1) / visits};
+      for (int64_t column = index * kPair; a_.scales && column < (index + 1) * kPair;
+           column += kPanel)
+        __builtin_prefetch(a_.scales.address(column));
       for (int tile = 0; tile < tiles_; ++tile) {
         alignas(kLine) float sums[kTileRows * kPair];
         multiply_pair<T>(pair, height(tile), inputs(tile), sums);

@@ -14,6 +14,7 @@ class _Native:
     """The loaded operations, as attributes.
 
     Each takes tensors, numbers and None by keyword. A NamedTuple passes its fields by their names.
+    If the first argument is a list of NamedTuples, the operation runs once with each.
     """
 
     def __getattr__(self, name: str) -> Callable[..., None]:

@@ -12,8 +12,8 @@ from lantern_decode.models.base import Context, Shape
 from lantern_decode.models.eagle import Eagle
 from lantern_decode.models.layers import Block, run_blocks
 from lantern_decode.models.llamagen import LlamaGen
-from lantern_kernels.ops import block
-from lantern_kernels.ops.rotation import Rotary
+from lantern_kernels.cpu import block
+from lantern_kernels.nn import Rotary
 
 SHAPE = Shape(layers=2, heads=4, kv_heads=2, head_dim=12, width=20, inner=28)
 PARENTS, PATHS = [-1, 0, 0, 1, 2], [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4]]
@@ -70,9 +70,10 @@ def tree_pass(model, last=5):
 
 @pytest.fixture
 def whole_blocks(monkeypatch):
-    """A list that grows with each block that runs in one call."""
-    calls, run = [], block.block
-    monkeypatch.setattr(block, "block", lambda *args: calls.append(1) or run(*args))
+    """A list that gets the blocks that run in one call."""
+    calls = []
+    run = block.blocks
+    monkeypatch.setattr(block, "blocks", lambda *args: calls.extend(args[1]) or run(*args))
     return calls
 
 

@@ -117,6 +117,16 @@ def test_a_call_releases_the_gil():
         other.join()
 
 
+def test_every_operation_returns_in_a_forked_child():
+    done = subprocess.run(
+        [sys.executable, "-m", "support.forking"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_the_variable_chooses_a_set(unloaded, monkeypatch):
     monkeypatch.setenv("LANTERN_CPU_SET", "baseline")
     assert extension.instruction_set() == "baseline"

@@ -15,7 +15,7 @@ import torch
 
 from lantern_kernels import selfcheck
 from lantern_kernels.cpu import extension
-from lantern_kernels.nn import BlockWeights, Rotary, Rotation, WholeBlocks, pack
+from lantern_kernels.nn import BlockWeights, Rotary, Rotation, fused_blocks, pack
 from lantern_kernels.selfcheck.case import TINY, Case, Sizes, dynamic_tree
 from lantern_kernels.selfcheck.compare import check_eagerly
 from support.calls import spoil
@@ -61,18 +61,19 @@ def run():
 
 def block(backend, x, cache, parents, root, start, rates, gain, *matrices):
     tree = dynamic_tree(parents, backend)
-    blocks = WholeBlocks(Rotation(Rotary(rates), -start, root, tree.depth), cache, tree, start)
+    rotation = Rotation(Rotary(rates), -start, root, tree.depth)
     qkv, out, gate_up, down = matrices
     packed = (pack(out), pack(gate_up, torch.int16 if x.dtype == torch.float32 else None))
     products = [(weight, None) for weight in (qkv, *packed, down)]
-    assert blocks(x, x, BlockWeights(gain, gain, *products), 1e-5, 0) is not None
+    blocks = [BlockWeights(gain, gain, *products, 1e-5)] * 2
+    assert fused_blocks(x, blocks, rotation, cache, tree, start) is not None
 
 
 def _block_inputs(s):
     width = s.heads * s.head_width
     x, cache = (
         s.normal(s.batch, s.nodes, width),
-        s.normal(1, 2, s.batch, s.heads, s.slots, s.head_width),
+        s.normal(2, 2, s.batch, s.heads, s.slots, s.head_width),
     )
     matrices = (
         s.normal(*shape) for shape in [(3 * width, width), (width, width), (14, width), (width, 7)]

@@ -2,9 +2,10 @@
 // torch version. The operations are in a shared library for each instruction set: with nothing
 // linked across them, no inline function can carry wide instructions to a CPU that lacks them.
 #include <dlfcn.h>
-#include <pthread.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
+#include <deque>
 #include <stdexcept>
 #include <string>
 
@@ -23,8 +24,6 @@ struct {
   py::handle data_ptr, dtype, shape, stride, is_cpu, is_neg, dispatch, fields, dtypes, threads;
   py::handle tensor_type, plain_dispatch;
 } known;
-
-bool forked = false;  // a child has none of OpenMP's threads, and would wait for them for ever
 
 py::object owned(PyObject* result) {
   if (!result) throw py::error_already_set();
@@ -50,6 +49,20 @@ bool is_plain(PyObject* tensor) {
 // One call's arguments, and the numbers that they point to.
 class Frame {
  public:
+  Frame() {}
+
+  // Starts with the arguments of `shared`, which must outlive it.
+  explicit Frame(const Frame* shared) : count_(shared->count_) {
+    std::copy_n(shared->arguments_, count_, arguments_);
+  }
+
+  void add_fields(PyObject* tuple) {
+    const auto fields = owned(PyObject_GetAttr(tuple, known.fields.ptr()));
+    if (!PyTuple_Check(tuple) || py::len(fields) != py::len(tuple))
+      throw py::type_error("only a NamedTuple may be passed by position");
+    add(fields.ptr(), PySequence_Fast_ITEMS(tuple));
+  }
+
   // `names` is a tuple of strings, which must outlive the call.
   void add(PyObject* names, PyObject* const* values) {
     for (Py_ssize_t i = 0; i < PyTuple_Size(names); ++i) {
@@ -114,22 +127,26 @@ class Frame {
   int count_ = 0, used_ = 0;
 };
 
-// Written against the C API: pybind11's own dispatch would build a dict for the keywords.
+// Written against the C API: pybind11's own dispatch would build a dict for the keywords. If the
+// first argument is a list of NamedTuples, the operation runs once with each.
 PyObject* invoke(PyObject* self, PyObject* const* values, Py_ssize_t positional, PyObject* names) {
   const auto* operation = static_cast<const Operation*>(PyCapsule_GetPointer(self, nullptr));
   try {
     Frame frame;
-    for (Py_ssize_t i = 0; i < positional; ++i) {
-      const auto fields = owned(PyObject_GetAttr(values[i], known.fields.ptr()));
-      if (!PyTuple_Check(values[i]) || py::len(fields) != py::len(values[i]))
-        throw py::type_error("only a NamedTuple may be passed by position");
-      frame.add(fields.ptr(), PySequence_Fast_ITEMS(values[i]));
-    }
+    const bool repeated = positional && PyList_Check(values[0]);
+    for (Py_ssize_t i = repeated; i < positional; ++i) frame.add_fields(values[i]);
     if (names) frame.add(names, values + positional);
-    const Call call =
-        frame.call(forked ? 1 : integer(owned(PyObject_CallNoArgs(known.threads.ptr()))));
-    py::gil_scoped_release release;
-    operation->run(call);
+    const int threads = integer(owned(PyObject_CallNoArgs(known.threads.ptr())));
+    if (repeated) {
+      std::deque<Frame> frames;
+      for (py::handle tuple : py::handle(values[0]))
+        frames.emplace_back(&frame).add_fields(tuple.ptr());
+      py::gil_scoped_release release;
+      for (const Frame& each : frames) operation->run(each.call(threads));
+    } else {
+      py::gil_scoped_release release;
+      operation->run(frame.call(threads));
+    }
   } catch (py::error_already_set& error) {
     error.restore();
     return nullptr;
@@ -173,10 +190,14 @@ py::list instruction_sets() {
 
 PYBIND11_MODULE(_bindings, module) {
   const auto intern = [](const char* name) { return PyUnicode_InternFromString(name); };
-  known.data_ptr = intern("data_ptr"), known.dtype = intern("dtype");
-  known.fields = intern("_fields"), known.is_neg = intern("is_neg");
+  known.data_ptr = intern("data_ptr");
+  known.dtype = intern("dtype");
+  known.fields = intern("_fields");
+  known.is_neg = intern("is_neg");
   known.dispatch = intern("__torch_dispatch__");
-  known.shape = intern("shape"), known.stride = intern("stride"), known.is_cpu = intern("is_cpu");
+  known.shape = intern("shape");
+  known.stride = intern("stride");
+  known.is_cpu = intern("is_cpu");
 
   const auto torch = py::module_::import("torch");
   known.threads = py::object(torch.attr("get_num_threads")).release();
@@ -187,8 +208,6 @@ PYBIND11_MODULE(_bindings, module) {
   py::dict dtypes;
   for (int code = kFloat32; code <= kInt16; ++code) dtypes[torch.attr(names[code])] = code;
   known.dtypes = dtypes.release();
-
-  pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
   module.def("instruction_sets", instruction_sets, "Those that this CPU has, widest first.");
   module.def("load", load, "The operations of the library at a path, by name.");

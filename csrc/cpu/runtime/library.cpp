@@ -1,14 +1,15 @@
 // What each library of operations holds once: their list, and the threads.
+#include <cstdio>
 #include <exception>
+#include <future>
 #include <mutex>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #ifdef _OPENMP
 #include <omp.h>
-#else
-#include <future>
-#include <vector>
+#include <pthread.h>
 #endif
 
 #include "operation.h"
@@ -19,11 +20,28 @@ namespace {
 const Operation* newest = nullptr;
 thread_local int allowed_threads = 1;
 
-// Waking a team costs a few microseconds with OpenMP, and tens without.
 #ifdef _OPENMP
-constexpr int64_t kWorkPerThread = 1 << 14;
+// Linux flags a process that was forked and has started no program since. That tells of a fork
+// from before this library was loaded.
+bool was_forked() {
+  char line[1024] = {};
+  if (std::FILE* file = std::fopen("/proc/self/stat", "r")) {
+    line[std::fread(line, 1, sizeof line - 1, file)] = 0;
+    std::fclose(file);
+  }
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  const char* after_name = std::strrchr(line, ')');
+  unsigned flags = 0;
+  if (after_name) std::sscanf(after_name, ") %*c %*d %*d %*d %*d %*d %u", &flags);
+  return flags & kForkedWithoutExec;
+}
+
+// A forked child has none of OpenMP's threads and would wait for them for ever, so it starts its
+// own for each loop.
+bool use_openmp = !was_forked();
+const int fork_handler = pthread_atfork(nullptr, nullptr, [] { use_openmp = false; });
 #else
-constexpr int64_t kWorkPerThread = 1 << 18;
+constexpr bool use_openmp = false;
 #endif
 
 }  // namespace
@@ -55,8 +73,10 @@ void run_ranges(int64_t count, int64_t work, void (*body)(const void*, int64_t, 
                 const void* context) {
   if (count <= 0) return;
   const int team = allowed_threads;
+  // Waking a team costs a few microseconds with OpenMP, and tens without.
+  const int64_t work_per_thread = use_openmp ? 1 << 14 : 1 << 18;
   const int64_t parts =
-      std::min<double>({1.0 * team, 1.0 * count, 1.0 * count * work / kWorkPerThread});
+      std::min<double>({1.0 * team, 1.0 * count, 1.0 * count * work / work_per_thread});
   if (parts <= 1) return body(context, 0, count);
 
   std::exception_ptr failure;
@@ -70,18 +90,19 @@ void run_ranges(int64_t count, int64_t work, void (*body)(const void*, int64_t, 
       failure = std::current_exception();
     }
   };
+  if (use_openmp) {
 #ifdef _OPENMP
-  // These are torch's own threads. Asking for fewer than it does would end and restart the rest.
+    // These are torch's own threads. Asking for fewer than it does would end and restart the rest.
 #pragma omp parallel num_threads(team)
-  for (int64_t part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) run(part);
-#else
-  {
+    for (int64_t part = omp_get_thread_num(); part < parts; part += omp_get_num_threads())
+      run(part);
+#endif
+  } else {
     std::vector<std::future<void> > others;
     for (int64_t part = 1; part < parts; ++part)
       others.push_back(std::async(std::launch::async, run, part));
     run(0);
   }
-#endif
   allowed_threads = team;
   if (failure) std::rethrow_exception(failure);
 }

@@ -13,8 +13,8 @@ from lantern_kernels.nn import (
     HeadNorms,
     Rotary,
     Rotation,
-    WholeBlocks,
     add_norm,
+    fused_blocks,
     swiglu,
 )
 
@@ -128,7 +128,6 @@ class Attention:
     def __init__(self, context: Context, rotary: Rotary, x: Tensor) -> None:
         self.context = context
         self.width = 2 * rotary.rates.shape[0]
-        self.whole: WholeBlocks | None = None  # on a CPU, a quicker way to run each block
         self.chains: dict[int, lk.Tree] = {}  # by length
         self.seen: Tensor | None = None  # [R,1,M,M]
         if context.tree is None:
@@ -138,8 +137,6 @@ class Attention:
         else:
             depth = context.tree.to(context.root.device).depth
             self.rotation = Rotation(rotary, context.shift, context.root, depth)
-            if WholeBlocks.serve(x):
-                self.whole = WholeBlocks(self.rotation, context.cache, context.tree, context.start)
 
     def __call__(self, qkv: Tensor, layer: int, kv_heads: int, norms: HeadNorms | None) -> Tensor:
         """[R,M,(H+2*Hkv)*D] to [R,M,H*D]."""
@@ -220,10 +217,6 @@ class Block(nn.Module):
         self, x: Tensor, change: Tensor | None, attention: Attention, layer: int
     ) -> tuple[Tensor, Tensor]:
         """The input is x + change, and so is the output: each addition fuses with the next norm."""
-        if attention.whole and (weights := self._weights(change)):
-            result = attention.whole(x, change, weights, self.eps, layer)
-            if result is not None:
-                return result
         if self.attention_norm is None:
             x = y = x if change is None else x + change
         else:
@@ -242,20 +235,16 @@ class Block(nn.Module):
     def _feed_forward(self, x: Tensor) -> Tensor:
         return self.down(swiglu(self.gate_up(x)))
 
-    def _weights(self, change: Tensor | None) -> BlockWeights | None:
-        """None if `WholeBlocks` would skip a hook, or a wrapper such as LoRA."""
+    def weights(self) -> BlockWeights | None:
+        """None if `fused_blocks` would skip a hook, or a wrapper such as LoRA."""
         parts: dict[str, Any] = self._modules  # ten times quicker than a module's attributes
         first = parts.get("attention_norm")
-        if first is None and change is not None:
-            return None
-        products: list[Any] = []
+        fields = [None if first is None else first.weight, parts["ffn_norm"].weight]
         for name in ("qkv", "out", "gate_up", "down"):
-            product = parts[name]
-            if type(product) is not Linear or product._forward_hooks or product._forward_pre_hooks:
+            if not _is_plain(parts[name], Linear):
                 return None
-            products.append(product.operands())
-        gain = None if first is None else first.weight
-        return BlockWeights._make([gain, parts["ffn_norm"].weight, *products, self._head_norms()])
+            fields.append(parts[name].operands())
+        return BlockWeights._make([*fields, self.eps, self._head_norms()])
 
 
 class SwinBlock(Block):
@@ -271,13 +260,37 @@ class SwinBlock(Block):
         return x, add_norm(self._feed_forward(x), None, self.ffn_norm.weight, self.eps)[1]
 
 
+def _is_plain(module: nn.Module, kind: type) -> bool:
+    return type(module) is kind and not (module._forward_hooks or module._forward_pre_hooks)
+
+
+def _run_fused(
+    blocks: Iterable[Any], x: Tensor, attention: Attention
+) -> tuple[Tensor, Tensor] | None:
+    start, _, cache, tree, _ = attention.context
+    if tree is None or cache is None or not x.is_cpu:
+        return None
+    weights: list[BlockWeights] = []
+    for block in blocks:
+        found = block.weights() if _is_plain(block, Block) else None
+        if found is None:
+            return None
+        weights.append(found)
+    return fused_blocks(x, weights, attention.rotation, cache, tree, start)
+
+
 def run_blocks(
-    blocks: Iterable[nn.Module], norm: nn.RMSNorm, x: Tensor, rotary: Rotary, context: Context
+    blocks: nn.ModuleList, norm: nn.RMSNorm | None, x: Tensor, rotary: Rotary, context: Context
 ) -> Tensor:
-    """A model's pass: embeddings [R,M,width] through its blocks and its final norm."""
+    """A model's pass: embeddings [R,M,width] through its blocks, and its final norm if any."""
     attention = Attention(context, rotary, x)
     change = None
-    for layer, block in enumerate(blocks):
-        x, change = block(x, change, attention, layer)
+    if fused := _run_fused(blocks, x, attention):
+        x, change = fused
+    else:
+        for layer, block in enumerate(blocks):
+            x, change = block(x, change, attention, layer)
+    if norm is None:
+        return x if change is None else x + change
     assert norm.eps is not None
     return add_norm(x, change, norm.weight, norm.eps)[1]

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lantern_kernels.nn import conv3x3
+
 from ..errors import BadValue
 from ..io.checkpoints import check_finite, check_shapes
 from .weights import assign, weightless
@@ -37,20 +39,26 @@ def _norm(width: int) -> nn.GroupNorm:
 class _Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(inputs), nn.Conv2d(inputs, outputs, 3, padding=1)
-        self.norm2, self.conv2 = _norm(outputs), nn.Conv2d(outputs, outputs, 3, padding=1)
+        self.norm1 = _norm(inputs)
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.norm2 = _norm(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1)
         self.nin_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.conv1(F.silu(self.norm1(x)))
-        return self.nin_shortcut(x) + self.conv2(F.silu(self.norm2(y)))
+        y = conv3x3(x, self.conv1.weight, self.conv1.bias, norm=self.norm1)
+        shortcut = self.nin_shortcut(x)
+        return conv3x3(y, self.conv2.weight, self.conv2.bias, norm=self.norm2, residual=shortcut)
 
 
 class _Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = _norm(width)
-        self.q, self.k, self.v, self.proj_out = (nn.Conv2d(width, width, 1) for _ in range(4))
+        self.q = nn.Conv2d(width, width, 1)
+        self.k = nn.Conv2d(width, width, 1)
+        self.v = nn.Conv2d(width, width, 1)
+        self.proj_out = nn.Conv2d(width, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.norm(x)
@@ -74,17 +82,19 @@ class _Upsample(nn.Module):
         self.conv = nn.Conv2d(width, width, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.interpolate(x, scale_factor=2.0, mode="nearest"))
+        return conv3x3(x, self.conv.weight, self.conv.bias, upsample=True)
 
 
 class _Level(nn.Module):
     def __init__(self, config: VQConfig, level: int, inputs: int, *, encoding: bool) -> None:
         super().__init__()
-        width, blocks = config.widths[level], config.blocks + (not encoding)
+        width = config.widths[level]
+        blocks = config.blocks + (not encoding)
         self.res = nn.ModuleList(_Residual(width if i else inputs, width) for i in range(blocks))
         attend = _Attention if level in config.attention else nn.Identity
         self.attn = nn.ModuleList(attend(width) for _ in range(blocks))
-        shrinks, grows = encoding and level < len(config.widths) - 1, not encoding and level > 0
+        shrinks = encoding and level < len(config.widths) - 1
+        grows = not encoding and level > 0
         self.downsample = _Downsample(width) if shrinks else nn.Identity()
         self.upsample = _Upsample(width) if grows else nn.Identity()
 
@@ -101,7 +111,8 @@ class _Coder(nn.Module):
         super().__init__()
         self.encoding = encoding
         levels = list(range(len(config.widths)))[:: 1 if encoding else -1]
-        width, deepest = config.widths[levels[0]], config.widths[-1]
+        width = config.widths[levels[0]]
+        deepest = config.widths[-1]
         self.conv_in = nn.Conv2d(3 if encoding else config.latent, width, 3, padding=1)
         self.mid = nn.Sequential(
             _Residual(deepest, deepest), _Attention(deepest), _Residual(deepest, deepest)
@@ -116,7 +127,7 @@ class _Coder(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv_in(x)
         x = self.mid(self.conv_blocks(x)) if self.encoding else self.conv_blocks(self.mid(x))
-        return self.conv_out(F.silu(self.norm_out(x)))
+        return conv3x3(x, self.conv_out.weight, self.conv_out.bias, norm=self.norm_out)
 
 
 class VQGAN(nn.Module):

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -22,7 +23,7 @@ from lantern_decode.models.eagle import save_drafter
 from lantern_decode.models.loading import outline_model
 from support import families
 from support.families import CODES
-from support.models import drafter_for, step_without_a_host
+from support.models import drafter_for, logits_without_a_cache, step_without_a_host
 from support.upstream import seeded
 
 PROMPTS, CFG = ["a red fox in the snow", "snow"], 3.0
@@ -169,12 +170,11 @@ def test_a_config_that_the_block_cannot_express(family, changes, message, tmp_pa
 
 
 def test_parameters_are_the_first_releases(family):
-    weights = [
-        weight
-        for name, weight in family.ours.state_dict().items()
-        if name not in dict(family.ours.named_buffers())
-        and name != "output.weight"  # a buffer then
-    ]
+    buffers = {"output.weight", *dict(family.ours.named_buffers())}  # as they were in that release
+    weights = [weight for name, weight in family.ours.state_dict().items() if name not in buffers]
+    if family.ours.needs_vq:  # it also held Chameleon's own tokenizer, which never runs
+        assert not hasattr(family.ours, "vqmodel")
+        weights += family.theirs.model.vqmodel.parameters()
     assert [RELEASED[family.name][key] for key in ("class", "values", "bits")] == [
         type(family.ours).__name__,
         sum(weight.numel() for weight in weights),
@@ -184,7 +184,8 @@ def test_parameters_are_the_first_releases(family):
 
 @pytest.mark.parametrize("draft", ["none", "jacobi"])
 def test_seeded_tokens_are_the_first_releases(family, draft):
-    results = ld.Decoder(family.ours, draft=draft).generate(PROMPTS, seed=7)
+    nodes = 1 if draft == "none" else 33  # its plain decoding shared no noise
+    results = ld.Decoder(family.ours, draft="jacobi", nodes=nodes).generate(PROMPTS, seed=7)
     assert [result.tokens for result in results] == RELEASED[family.name][draft]
 
 
@@ -278,6 +279,66 @@ def test_train_then_generate(family, lantern, tmp_path):
     assert [json.loads(line)["prompt"] for line in lines] == PROMPTS
     with Image.open(tmp_path / "out/00001.png") as image:
         assert image.size == family.ours.image_size()
+
+
+def test_an_outline_describes_the_model(family):
+    outline = outline_model(family.folder, **family.options)
+    assert {weight.device.type for weight in outline.parameters()} == {"meta"}
+    for name in ("shape", "grid", "length", "row", "codes", "vocabulary", "cfg_scale", "needs_vq"):
+        assert getattr(outline, name) == getattr(family.ours, name)
+
+
+def test_int16_is_close_to_fp32_under_any_default_dtype(family):
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        model = ld.load_model(family.folder, device="cpu", dtype=torch.int16, **family.options)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(model.rotary.rates, family.ours.rotary.rates.cpu())
+    tokens = torch.arange(4).view(2, 2)
+    found = logits_without_a_cache(model, PROMPTS, tokens, 1)
+    expected = logits_without_a_cache(family.ours, PROMPTS, tokens.to(family.ours.device), 1)
+    torch.testing.assert_close(found, expected.cpu(), atol=5e-3, rtol=0)
+
+
+def test_a_prompt_that_cannot_be_read_fails_alone(family):
+    prompts = ["snow", "a \ud83d fox", "a " * 9300, "a fox"]
+    results = ld.Decoder(family.ours, draft="none").stream(prompts)
+    errors = {result.prompt: result.error for result in results}
+    assert errors["snow"] is errors["a fox"] is None
+    assert "lone surrogate" in str(errors[prompts[1]])
+    assert "positions leave" in str(errors[prompts[2]])
+
+
+def test_a_prompt_and_its_image_may_fill_the_positions(tmp_path):
+    families.save("janus", tmp_path, max_position_embeddings=64)
+    model = outline_model(tmp_path)
+    model.check("a " * 50)  # with 6 tokens of the template, and 8 of the image's 9
+    with pytest.raises(ValueError, match="takes 57 tokens, .* 64 positions leave 56"):
+        model.check("a " * 51)
+
+
+@pytest.mark.parametrize("family", ["janus"], indirect=True)
+def test_a_tokenizer_folder_gives_its_own_ids(family, tmp_path):
+    """Janus's tokenizer works on bytes, and names a class that would take its spaces away."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    letters = [x for x in alphabet if x in "adeforxĠĊ:"]
+    specials = ["<s>", "<pad>", "</s>", "<|User|>", "<|Assistant|>", "<begin_of_image>"]
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: i for i, x in enumerate(specials + letters)}, [])
+    )
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.add_special_tokens(specials)
+    core.save(str(tmp_path / "tokenizer.json"))
+    config = {"tokenizer_class": "LlamaTokenizerFast", "bos_token": "<s>", "pad_token": "<pad>"}
+    config["extra_special_tokens"] = {"boi_token": specials[-1]}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    model = outline_model(family.folder, tokenizer=tmp_path)
+    expected = [0, *core.encode("<|User|>: a red fox\n\n<|Assistant|>:<begin_of_image>").ids]
+    assert expected.count(core.token_to_id("Ġ")) == 3
+    assert model.prompt_ids("a red fox")[0] == model.prompt_ids(" a red fox \n")[0] == expected
+    model.strips_prompts = False
+    assert len(model.prompt_ids("a red fox ")[0]) == len(expected) + 1
 
 
 def test_options_for_llamagen(family):

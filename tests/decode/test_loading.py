@@ -16,7 +16,7 @@ from support.models import drafter_for, llamagen, save, small_vq
 
 pytestmark = pytest.mark.filterwarnings("error::lantern_decode.models.assumptions.AssumedSetting")
 
-SIZES = {"grid": 4, "heads": 2, "device": "cpu"}
+SIZES = {"grid": 4, "heads": 2, "device": "cpu", "dtype": torch.float32}
 
 
 @pytest.fixture
@@ -161,7 +161,7 @@ def test_mismatched_files(folder):
         ("not a VQGAN", "gpt.pt", SIZES | {"vq": folder / "gpt.pt"}),
         ("5 codes", "gpt.pt", SIZES | {"vq": folder / "other.pt"}),
         ("--heads N", "gpt.pt", {}),
-        ("3 heads", "gpt.pt", {"heads": 3}),
+        ("3 heads", "gpt.pt", {"heads": 3, "grid": 4}),
         ("LlamaGen, Anole, Lumina-mGPT, Janus-Pro and Emu3", "drafter", {}),
         ("text encoder", "gpt.pt", {"tokenizer": folder}),
         ("name a folder", "gpt.pt", {"family": "anole"}),

@@ -10,7 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from huggingface_hub import constants, hf_api
 
 COMMIT = "0" * 40
-_URL = re.compile(r"(?:/api/models)?/([^/]+/[^/?]+)(?:/(resolve|tree|revision)/[^/?]+/?([^?]*))?")
+OTHER_COMMIT = "1" * 40  # of the revision "other", whose files are in the folder name@other
+_URL = re.compile(r"(?:/api/models)?/([^/]+/[^/?]+)(?:/(resolve|tree|revision)/([^/?]+)/?([^?]*))?")
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -28,7 +29,13 @@ class _Handler(BaseHTTPRequestHandler):
         match = _URL.match(self.path)
         if not match or not (folder := self.server.root / match[1]).is_dir():
             return self.reply(401, X_Error_Code="RepoNotFound")
-        repository, kind, name = match.groups()
+        repository, kind, revision, name = match.groups()
+        commit = COMMIT
+        if revision not in (None, "main", COMMIT):
+            commit = OTHER_COMMIT
+            folder = folder.with_name(f"{folder.name}@other")
+            if revision not in ("other", commit) or not folder.is_dir():
+                return self.reply(404, X_Error_Code="RevisionNotFound")
         files = {str(f.relative_to(folder)): f for f in folder.rglob("*") if f.is_file()}
         if kind == "tree":
             tree = [
@@ -38,14 +45,15 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(tree).encode())
         if kind != "resolve":
             siblings = [{"rfilename": path} for path in files]
-            info = {"id": repository, "sha": COMMIT, "siblings": siblings}
+            info = {"id": repository, "sha": commit, "siblings": siblings}
             return self.reply(200, json.dumps(info).encode())
         if "gated" in repository:
             return self.reply(401, X_Error_Code="GatedRepo", X_Error_Message="Accept the licence.")
         if name not in files:
             return self.reply(404, X_Error_Code="EntryNotFound")
-        self.server.served.add(name)
-        self.reply(200, files[name].read_bytes(), ETag=_etag(files[name]), X_Repo_Commit=COMMIT)
+        if self.command == "GET":
+            self.server.served.add(name)
+        self.reply(200, files[name].read_bytes(), ETag=_etag(files[name]), X_Repo_Commit=commit)
 
     do_HEAD = do_GET
 
@@ -56,7 +64,7 @@ def _etag(file):
 
 @contextmanager
 def serve(root, monkeypatch):
-    """Serves the folders root/owner/name. The server's `served` holds the files asked for."""
+    """Serves the folders root/owner/name. The server's `served` holds the files downloaded."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.root, server.served = root, set()
         url = f"http://127.0.0.1:{server.server_port}"

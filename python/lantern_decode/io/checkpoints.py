@@ -43,11 +43,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
 def read_config(path: Path) -> dict[str, Any]:
     """The config.json that belongs to a folder, or to a weights file in such a folder."""
     if not path.is_dir() and path.name not in FOLDER_FILES:
         return {}
-    config = (path if path.is_dir() else path.parent) / "config.json"
+    config = folder_of(path) / "config.json"
     return read_json(config) if config.exists() else {}
 
 

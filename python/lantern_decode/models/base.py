@@ -308,20 +308,6 @@ class ImageModel(nn.Module, ABC):
         self._rotary = rotary  # no buffer, which `to` would round
         self._placed_rotary = rotary
 
-    @property
-    def drafter_vocabulary(self) -> int:
-        from .eagle import drafter_vocabulary
-
-        return drafter_vocabulary(self)
-
-    def drafter_embedding(self) -> Tensor:
-        from .eagle import drafter_embedding
-
-        return drafter_embedding(self)
-
-    def side(self) -> int:
-        return self.image_size()[0]
-
 
 def inv_freq(pairs: int, base: float = 10000.0) -> Tensor:
     """A rotary embedding's angles a position, in fp32 whatever the default dtype."""

@@ -46,7 +46,7 @@ class Captions:
                 f"cannot use the text encoder {self.name}: its width is {width}, and the model "
                 f"reads {self.width}"
             )
-        return folder if folder.is_dir() else folder.parent
+        return checkpoints.folder_of(folder)
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -48,7 +48,7 @@ def settle(
         likely["family"] = likely_family
     if grid is None and likely_family == "lumina":
         likely["grid"] = likely_grid(names, (512, 768, 1024)) or 48
-    if "grid" in likely:
+    if likely:
         raise unknown(str(folder), likely)
     return likely_family, grid
 
@@ -71,7 +71,6 @@ class Chameleon(SharedVocabulary):
         self.first = tokenizer.bos_token_id or 0
         self.separator = _token(model, 8710)
         self.opening = [_token(model, 8197, "<racm3:break>")]
-        self.vqmodel = model.model.vqmodel
 
     @classmethod
     def uses(cls, key: str) -> bool:

@@ -161,9 +161,8 @@ def settle(path: Path, evidence: Evidence, grid: int | None, heads: int | None) 
         likely["grid"] = _likely_grid(hints(path, config), evidence)
     if not heads:
         likely["heads"] = _likely_heads(evidence)
-    if likely and not heads:
+    if not grid or not heads:
         raise unknown("it", likely)
-    grid = grid or _likely_grid(hints(path, config), evidence)
     if evidence.width % (4 * heads):
         raise BadValue(
             f"its width of {evidence.width} does not make {heads} heads of a multiple of 4"

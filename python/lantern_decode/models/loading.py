@@ -8,6 +8,7 @@ import torch
 
 from .. import demo
 from ..errors import BadValue
+from ..extras import need
 from ..io import checkpoints, hub
 from . import builtin, chameleon, llamagen_files, products
 from .backbone import Backbone
@@ -47,6 +48,11 @@ class _Options(NamedTuple):
     text_encoder: str | Path | None
     tokenizer: str | Path | None
     family: str | None
+
+
+class _Outline(NamedTuple):
+    model: LlamaGen | Backbone  # with no weights
+    checkpoint: llamagen_files.Checkpoint | None = None  # if one had to be opened
 
 
 def pick_device(device: torch.device | str | None) -> torch.device:
@@ -104,18 +110,20 @@ def _model_type(name: str | Path, config: dict[str, Any]) -> str:
     )
 
 
-def _outline_llamagen(options: _Options, path: Path) -> LlamaGen:
+def _outline_llamagen(options: _Options) -> _Outline:
     if options.tokenizer is not None:
         raise BadValue("LlamaGen's tokenizer comes with its text encoder; name that instead")
     grid = None if options.grid is None else square(options.grid, "LlamaGen")
     entry = PUBLISHED.get(str(options.name))
+    checkpoint = None
     if entry and not Path(options.name).exists():
         model = llamagen_files.published(entry, grid, options.heads)
     else:  # only its weights tell its shape
-        model = llamagen_files.Checkpoint(hub.locate(options.name), grid, options.heads).model
+        checkpoint = llamagen_files.Checkpoint(hub.locate(options.name), grid, options.heads)
+        model = checkpoint.model
     if not model.labels:
         model.captions = Captions(options.text_encoder, *model.caption, _META)
-    return model
+    return _Outline(model, checkpoint)
 
 
 def _outline_backbone(options: _Options, path: Path, config: dict[str, Any]) -> Backbone:
@@ -128,12 +136,13 @@ def _outline_backbone(options: _Options, path: Path, config: dict[str, Any]) -> 
     kind = config.get("model_type", needed)
     if needed not in (None, kind):
         raise BadValue(f"{name} is a {kind} model, so its family is not {family}")
-    folder = path if path.is_dir() else path.parent
+    folder = checkpoints.folder_of(path)
     if kind == "chameleon":
         kind, grid = chameleon.settle(folder, config, family, grid)
+    need("transformers", "transformers", "5.17", what=FAMILIES[kind].__name__)
     source = hub.locate_small_files(options.tokenizer) if options.tokenizer else folder
     tokenizer = load_tokenizer(
-        source if source.is_dir() else source.parent,
+        checkpoints.folder_of(source),
         str(options.tokenizer or name),
         remedy=", or name that model with --tokenizer",
     )
@@ -148,19 +157,18 @@ def _outline_backbone(options: _Options, path: Path, config: dict[str, Any]) -> 
     return model
 
 
-def _outline(options: _Options) -> LlamaGen | Backbone:
+def _outline(options: _Options) -> _Outline:
     path = hub.locate_small_files(options.name)
     config = checkpoints.read_config(path)
-    model: LlamaGen | Backbone
     if _model_type(options.name, config) == "llamagen" and options.family in (None, "llamagen"):
-        model = _outline_llamagen(options, path)
+        outline = _outline_llamagen(options)
     else:
-        model = _outline_backbone(options, path, config)
-    if options.vq is not None and not model.needs_vq:
+        outline = _Outline(_outline_backbone(options, path, config))
+    if options.vq is not None and not outline.model.needs_vq:
         raise BadValue(f"{options.name} has its own pixel decoder, so it takes no vq")
-    if options.text_encoder is not None and getattr(model, "captions", None) is None:
+    if options.text_encoder is not None and getattr(outline.model, "captions", None) is None:
         warnings.warn("text_encoder has no effect: it is for LlamaGen's captions", stacklevel=3)
-    return model
+    return outline
 
 
 def _load_vq(name: str | Path, codes: int, device: torch.device) -> VQGAN:
@@ -189,7 +197,8 @@ def outline_model(
     It has the model's sizes and defaults, and checks prompts. No weights are loaded, and only an
     unpublished LlamaGen's are downloaded, since nothing else tells its shape.
     """
-    model = _outline(_checked(_Options(name, vq, grid, heads, text_encoder, tokenizer, family)))
+    options = _checked(_Options(name, vq, grid, heads, text_encoder, tokenizer, family))
+    model = _outline(options).model
     if builtin.is_demo(name):
         model.cfg_scale = demo.CFG_SCALE
     return model
@@ -224,17 +233,20 @@ def load_model(
     device = pick_device(device)
     dtype = pick_dtype(dtype, device)
     options = _checked(_Options(name, vq, grid, heads, text_encoder, tokenizer, family))
-    outline = _outline(options)
+    outline, checkpoint = _outline(options)
     vqgan = None if options.vq is None else _load_vq(options.vq, outline.codes, device)
-    path = hub.locate(options.name)
     model: LlamaGen | Backbone
     if isinstance(outline, LlamaGen):
-        side = None if grid is None else outline.grid_size[0]
-        model = llamagen_files.Checkpoint(path, side, heads).load(device, dtype)
+        if checkpoint is None:
+            side = outline.grid_size[0]
+            checkpoint = llamagen_files.Checkpoint(
+                hub.locate(options.name), side, outline.shape.heads
+            )
+        model = checkpoint.load(device, dtype)
         if not model.labels:
             model.captions = Captions(text_encoder, *model.caption, device)
     else:
-        folder = path if path.is_dir() else path.parent
+        folder = checkpoints.folder_of(hub.locate(options.name))
         model = outline.load(folder, outline.tokenizer, outline.grid, device, dtype)
     model.vq = vqgan
     if builtin.is_demo(name):

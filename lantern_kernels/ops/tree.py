@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.mode import may_read
+from ..core.versions import is_compiling
 from ..dispatch import library
 from ..reference.tree import build_tree, unpack
 
@@ -113,6 +114,9 @@ class Tree:
         device = torch.device(device)
         if device == self.parents.device:
             return self
+        if device not in self._copies and is_compiling():  # torch 2.4 cannot trace `copy.copy`
+            bounds = {"max_depth": self.max_depth, "max_children": self.max_children}
+            self._copies[device] = Tree(self.parents.to(device), **bounds, backend="auto")
         if device not in self._copies:
             moved = copy.copy(self)
             moved.parents, moved.depth = self.parents.to(device), self.depth.to(device)

@@ -274,6 +274,7 @@ CASES = [
     Case("tree_attention", tree_attention, _heads),
     Case("tree_attention", wide_attention, _wide_heads, at_start=False),
     Case("tree_attention", paged_attention, _last_node, at_start=False),
+    Case("tree_attention", half_attention, _half_heads, at_start=False),
     Case("compact_cache", compact_cache, _layers, in_place=True),
     Case("compact_cache", compact_pages, _paged_layers, in_place=True, at_start=False),
 ]

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import lantern_kernels as lk
+import recorded
 import workload
 from lantern_decode.evaluation import peers
 
-TABLE = "verify: 59 nodes, 16,384 tokens, CFG, top-k 1000"
+RECORDED_TABLE = "verify on recorded trees: 59 nodes, 16,384 tokens, CFG, top-k 1000"
+TABLE = "verify on made-up trees: 59 nodes, 16,384 tokens, CFG, top-k 1000"
 BACKENDS = pytest.mark.parametrize("backend", ["cuda", "triton", "cpu", "reference"])
 BATCHES = pytest.mark.parametrize("batch", [1, 8, 64])
 MODES = pytest.mark.parametrize("mode", ["graph", "eager"])
@@ -17,13 +19,26 @@ rotation = functools.lru_cache(1)(workload.rotation)
 def prepare(inputs, **options):
     """The calls, and the tokens a step that they emit."""
     calls = [functools.partial(lk.verify, **arguments, **options) for arguments in inputs]
-    return calls, {
-        "tokens a step": round(torch.cat([c().length for c in calls]).float().mean().item(), 2)
-    }
+    lengths = torch.cat([call().length for call in calls])
+    return calls, {"tokens a step": round(lengths.float().mean().item(), 2)}
 
 
 def lantern(device):
     return lk.Lantern(workload.neighbors(16384, device), 0.4)
+
+
+@MODES
+@BACKENDS
+@pytest.mark.parametrize("rule", ["Exact", "Lantern"])
+@BATCHES
+def test_recorded_trees(batch, rule, backend, mode, timed, usable, device):
+    usable(backend)
+    chosen = lk.Lantern(recorded.neighbors(device), 0.4) if rule == "Lantern" else lk.Exact()
+    inputs = rotation(batch, device, recorded.requests)
+    calls, notes = prepare(inputs, rule=chosen, backend=backend)
+    repeat = 2 if backend == "reference" else 48
+    row = f"{backend}, {rule}"
+    timed(calls, RECORDED_TABLE, row, f"B = {batch}", mode, repeat=repeat, **notes)
 
 
 @MODES
@@ -36,6 +51,22 @@ def test_verify(batch, rule, backend, mode, timed, usable, device):
     calls, notes = prepare(rotation(batch, device), rule=chosen, backend=backend)
     repeat = 2 if backend == "reference" else 48
     timed(calls, TABLE, f"{backend}, {rule}", f"B = {batch}", mode, repeat=repeat, **notes)
+
+
+@MODES
+@BACKENDS
+@pytest.mark.parametrize("top_k", [1000, 0])
+def test_verify_with_noise(top_k, backend, mode, timed, usable, device):
+    usable(backend)
+    seeds = torch.zeros(1, dtype=torch.int64, device=device)
+    calls = []
+    for seed in range(4):
+        arguments = recorded.requests(1, device, seed)
+        del arguments["uniforms"]
+        arguments |= {"seeds": seeds, "position": seeds + seed, "keep": 8, "top_k": top_k}
+        calls.append(functools.partial(lk.verify_with_noise, **arguments, backend=backend))
+    table = "verify_with_noise on recorded trees: 59 nodes, 16,384 tokens, CFG, 8 kept a node"
+    timed(calls, table, backend, f"top-k {top_k or 'off'}", mode, repeat=4)
 
 
 def test_host_time(timed, usable, device):

@@ -51,6 +51,6 @@ def requests(batch, device, seed=0, vocabulary=16384, parents=PARENTS):
     }
 
 
-def rotation(batch, device, **options):
+def rotation(batch, device, make=requests):
     """Enough different inputs to outgrow a GPU's L2, and to average over paths."""
-    return [requests(batch, device, seed, **options) for seed in range(max(2, 48 // batch))]
+    return [make(batch, device, seed) for seed in range(max(2, 48 // batch))]

@@ -11,6 +11,11 @@ enum Status { kOk, kBadParameter, kBadTree, kBadToken, kBadLogits };
 
 constexpr int kMaxNodes = 256;
 
+// The same as in reference/noise.py, which explains them.
+constexpr float kMostNoise = 33.3f;
+constexpr float kCeilingAtZero = 104.666f;
+constexpr float kCeilingSlope = -0.69314718f * 0x1p-23f;
+
 // The same as in reference/masks.py, which explains them.
 constexpr float kMaskGap = 1000;
 constexpr float kLowestHalf = -65504.0f;

@@ -1,9 +1,12 @@
 // Gumbel noise, by the steps of lantern_kernels/reference/noise.py and with its bits.
 #pragma once
 
+#include "../common/constants.h"
 #include "threefry.h"
 
 namespace lantern {
+
+constexpr int kCipherLanes = 4 * kLanes;
 
 // The noise of one seed and position, at any tokens.
 class NoiseRow {
@@ -20,6 +23,27 @@ class NoiseRow {
     const Floats v =
         to_floats(Ints(high >> 8)) * 0x1p-24f + to_floats(Ints(low >> 8 | 1)) * 0x1p-48f;
     return min(v, splat(1 - 0x1p-24f));
+  }
+
+  // Replaces each column by the first word of the cipher of token `lo` + column. `count` is
+  // rounded up to kCipherLanes.
+  void encrypt(int32_t* columns, uint32_t lo, int count) const {
+    // Each round waits for the last, so several vectors take no longer than one.
+    typedef uint32_t Wide __attribute__((vector_size(4 * kCipherLanes)));
+    const uint32_t k0 = k0_, k1 = k1_;
+    for (int i = 0; i < count; i += kCipherLanes) {
+      Wide high, low = Wide{} + 1;
+      std::memcpy(&high, columns + i, sizeof high);
+      high += lo;
+      threefry(k0, k1, high, low);
+      std::memcpy(columns + i, &high, sizeof high);
+    }
+  }
+
+  // At least the noise, from that word and without a logarithm.
+  static Floats ceiling(Ints high) {
+    const Ints bits = Ints(to_floats(Ints(Words(high) >> 8)));
+    return fma(to_floats(bits), splat(kCeilingSlope), splat(kCeilingAtZero));
   }
 
   // -log(1 - v)

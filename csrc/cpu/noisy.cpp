@@ -12,35 +12,58 @@ struct Noisy : Named {
   Tensor top_tokens = get("top_tokens"), top_scores = get("top_scores");  // [B,R,k], contiguous
 };
 
-// One thread's workspace.
+constexpr int kMostKept = 32;
+
+// A value that k of the `values` reach, or -inf: the k-th among the maxima of 32 interleaved parts.
+// The values must be followed by -inf up to a multiple of 32.
+float reached_by(int k, const float* values, int count) {
+  constexpr int kVectors = kMostKept / kLanes;
+  Floats maxima[kVectors];
+  std::fill_n(maxima, kVectors, splat(-kInfinity));
+  for (int i = 0; i < count; i += kMostKept)
+    for (int j = 0; j < kVectors; ++j) maxima[j] = max(load(values + i + j * kLanes), maxima[j]);
+  Floats found = splat(-kInfinity);
+  for (const Floats mine : maxima) {
+    Ints reach = {};
+    for (const Floats others : maxima)
+      for (int lane = 0; lane < kLanes; ++lane) reach -= others[lane] >= mine;
+    found = max(reach >= k ? mine : found, found);
+  }
+  return max_of(found);
+}
+
+// One thread's workspace. Noise is expensive, and few tokens can win. So every survivor gets only a
+// ceiling on its score, and those with the highest ceilings get their scores.
 class Picker {
  public:
-  explicit Picker(const Noisy& a) : a_(a), row_(a.target.width), noise_(a.target.width) {}
+  explicit Picker(const Noisy& a)
+      : a_(a),
+        row_(a.target.width),
+        ceilings_(a.target.width + kMostKept),
+        noise_(a.target.width),
+        candidates_(a.target.width + kCipherLanes) {}
 
   // Writes a row's k best tokens and their scores.
   void pick(int64_t request, int64_t row, uint64_t position, int k, int64_t* tokens,
             float* scores) {
     const Filters filters = a_.target.filters(request);
     const bool sound = filters.valid && row_.guide(a_.target, request, row, filters);
-    std::fill_n(tokens, k, -1), std::fill_n(scores, k, sound ? -kInfinity : kNaN);
+    std::fill_n(tokens, k, -1);
+    std::fill_n(scores, k, sound ? -kInfinity : kNaN);
     if (!sound) return;
     row_.filter(filters);
-    if (!filters.greedy) draw(NoiseRow(a_.seeds.integer(request), position));
-
+    const NoiseRow source(a_.seeds.integer(request), position);
+    const NoiseRow* noise = filters.greedy ? nullptr : &source;
     const float rate = std::min(1 / filters.temperature, FLT_MAX);
-    for (int i = 0; i < row_.count; i += kLanes) {
-      Floats score = (load_some(row_.values + i, row_.count - i, -kInfinity) - row_.peak) * rate;
-      if (!filters.greedy) score += load(noise_ + i);
-      // Columns ascend, so a tie stays with the lowest.
-      for (unsigned bits = bits_of(score > scores[k - 1]); bits; bits &= bits - 1) {
-        const int lane = __builtin_ctz(bits);
-        int rank = k;
-        for (; rank > 0 && score[lane] > scores[rank - 1]; --rank)
-          if (rank < k) scores[rank] = scores[rank - 1], tokens[rank] = tokens[rank - 1];
-        if (rank < k)
-          scores[rank] = score[lane], tokens[rank] = a_.target.lo + row_.column(i + lane);
-      }
-    }
+    fill_ceilings(noise, rate);
+
+    // The k-th score among the first candidates says which others still have a chance.
+    const float bar = reached_by(k, ceilings_, row_.count);
+    const int candidates = list_candidates(bar);
+    rank(candidates, noise, rate, k, tokens, scores);
+    if (scores[k - 1] >= bar) return;
+    const int more = list_candidates(scores[k - 1]);
+    if (more > candidates) rank(more, noise, rate, k, tokens, scores);
   }
 
   // Fills a row of the results. One that is not `wanted` is not read.
@@ -53,20 +76,70 @@ class Picker {
   }
 
  private:
-  void draw(const NoiseRow& source) {
+  // Rounding is monotonic, so a ceiling on the noise gives one on the score.
+  void fill_ceilings(const NoiseRow* noise, float rate) {
+    float* const ceilings = ceilings_;
+    const float* const values = row_.values;
+    const float peak = row_.peak;
+    const int count = row_.count;
+    int32_t* const words = candidates_;
+    if (noise) {
+      for (int i = 0; i < count; i += kLanes) store(words + i, row_.columns_from(i));
+      std::fill_n(words + count, kCipherLanes, 0);
+      noise->encrypt(words, a_.target.lo, count);
+    }
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats scaled = (load(values + i) - peak) * rate;
+      store(ceilings + i, noise ? scaled + NoiseRow::ceiling(load(words + i)) : scaled);
+    }
+    std::fill_n(ceilings + count, kMostKept, -kInfinity);
+  }
+
+  // Lists the survivors whose ceiling reaches `bar`, in order, and returns how many they are.
+  int list_candidates(float bar) {
+    const int count = keep_from(bar, ceilings_, nullptr, row_.count, noise_, candidates_);
+    store(candidates_ + count, Ints{});
+    return count;
+  }
+
+  void draw(const NoiseRow& source, int count) {
     float* const noise = noise_;
-    const auto fill = [=, count = row_.count](auto at) {
+    const auto fill = [=](auto at) {
       for (int i = 0; i < count; i += kLanes) store(noise + i, at(i));
     };
-    const uint32_t lo = a_.target.lo;
-    fill([&](int i) { return source.uniform(Ints(Words(row_.columns_from(i)) + lo)); });
+    fill([&](int i) {
+      const Ints survivors = load(candidates_ + i);
+      return source.uniform((row_.columns ? gather(row_.columns, survivors) : survivors) +
+                            a_.target.lo);
+    });
     fill([=](int i) { return NoiseRow::exponential(load(noise + i)); });
     fill([=](int i) { return NoiseRow::gumbel(load(noise + i)); });
   }
 
+  // Writes the k best candidates. Their columns ascend, so a tie stays with the lowest.
+  void rank(int count, const NoiseRow* noise, float rate, int k, int64_t* tokens, float* scores) {
+    if (noise) draw(*noise, count);
+    std::fill_n(scores, k, -kInfinity);
+    for (int i = 0; i < count; ++i) {
+      const int survivor = candidates_[i];
+      float score = (row_.values[survivor] - row_.peak) * rate;
+      if (noise) score += noise_[i];
+      if (score <= scores[k - 1]) continue;
+      int place = k - 1;
+      for (; place > 0 && score > scores[place - 1]; --place) {
+        scores[place] = scores[place - 1];
+        tokens[place] = tokens[place - 1];
+      }
+      scores[place] = score;
+      tokens[place] = a_.target.lo + row_.column(survivor);
+    }
+  }
+
   const Noisy& a_;
   Row row_;
-  Buffer<float> noise_;  // of the survivors
+  Buffer<float> ceilings_;      // of the survivors' scores
+  Buffer<float> noise_;         // of the candidates
+  Buffer<int32_t> candidates_;  // indices among the survivors
 };
 
 int64_t row_work(const Target& target) { return 1024 + 8 * target.width; }

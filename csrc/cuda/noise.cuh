@@ -2,6 +2,7 @@
 // fused, so it has the same bits.
 #pragma once
 
+#include "../common/constants.h"
 #include "block.cuh"
 
 namespace lantern {
@@ -18,6 +19,12 @@ class NoiseRow {
     Split x(1 - v);
     if (x.power == 0) x.fraction = -v;
     return minus_log(Split(minus_log(x)));
+  }
+
+  // At least the token's noise, and positive. It takes no logarithm.
+  DEVICE float ceiling(unsigned token) const {
+    const float high = threefry(key_, {token, 1}).x >> 8;
+    return fmaf(__float_as_int(high), kCeilingSlope, kCeilingAtZero);
   }
 
  private:

@@ -1,53 +1,17 @@
 // The best tokens under shared noise, and the walk along a tree that follows them. The walk has
 // the two schedules of verify.cu.
 #include "launch.cuh"
-#include "noise.cuh"
-#include "softmax.cuh"
+#include "pick.cuh"
 #include "ticket.cuh"
 #include "tree.cuh"
 
 namespace lantern {
 namespace {
 
-struct Choice {
-  float score;
-  int column;
-};
-
-struct alignas(16) PickStorage {
-  BlockStorage block;
-  SelectStorage select;
-  int waiting[kWarps][64];   // each warp's survivors that have no noise yet
-  Choice leaders[kThreads];  // each warp's best k
-  Choice best[32];           // the row's, which are also the result
-};
-
 struct alignas(16) WalkStorage {
   PickStorage pick;
   TreeStorage tree;
   int last;
-};
-
-// A warp's k best, with rank r in lane r.
-struct Leaders {
-  int k;
-  Choice mine = {-INFINITY, kUnsound};
-
-  // Takes one choice from each lane. Columns must ascend, so that a tie stays with the lowest.
-  DEVICE void offer(Choice offered) {
-    const float least = __shfl_sync(kAllLanes, mine.score, k - 1);
-    for (unsigned bits = __ballot_sync(kAllLanes, offered.score > least); bits;) {
-      const Choice next = from(offered, __ffs(bits) - 1), above = from(mine, max(lane() - 1, 0));
-      if (next.score > mine.score) mine = lane() == 0 || above.score >= next.score ? next : above;
-      const float raised = __shfl_sync(kAllLanes, mine.score, k - 1);
-      bits &= (bits - 1) & __ballot_sync(kAllLanes, offered.score > raised);
-    }
-  }
-
-  static DEVICE Choice from(Choice choice, int lane) {
-    return {__shfl_sync(kAllLanes, choice.score, lane),
-            __shfl_sync(kAllLanes, choice.column, lane)};
-  }
 };
 
 // Leaves a row's k best in `s.best`. `memory` is for the row or its window.
@@ -59,47 +23,12 @@ DEVICE void pick(Block& block, PickStorage& s, float4* memory, const Logits& log
   Range range;
   const bool sound = row.read(block, range) && filters.valid(logits.uncond.data);
   if (thread() < k) s.best[thread()] = {sound ? -INFINITY : NAN, kUnsound};
-  if (sound) {
-    const float floor = softmax(block, s.select, row, range, filters).floor;
-    const float rate = filters.greedy() ? 1 : fminf(__fdiv_rn(1, filters.temperature), FLT_MAX);
-    const NoiseRow noise(load_index(address(kept.seeds, request), kept.seeds.dtype), position);
-
-    // Noise is dear, so a warp collects 32 survivors before it computes any.
-    Leaders leaders{k};
-    int* waiting = s.waiting[warp()];
-    for (int column = thread(), count = 0;;) {
-      for (; count < 32 && column - lane() < row.width; column += kThreads) {
-        const bool survives = column < row.width && row[column] >= floor;
-        const unsigned bits = __ballot_sync(kAllLanes, survives);
-        if (survives) waiting[count + __popc(bits & ((1u << lane()) - 1))] = column;
-        count += __popc(bits);
-      }
-      if (count <= 0) break;
-      __syncwarp();
-      Choice choice = {-INFINITY, waiting[lane()]};
-      if (lane() < count) {
-        choice.score = __fmul_rn(row[choice.column] - range.high, rate);
-        if (!filters.greedy()) choice.score += noise[logits.first + choice.column];
-      }
-      waiting[lane()] = waiting[32 + lane()], count -= 32;
-      __syncwarp();
-      leaders.offer(choice);
-    }
-
-    if (lane() < k) s.leaders[warp() * k + lane()] = leaders.mine;
-    __syncthreads();
-    if (thread() < kWarps * k && s.leaders[thread()].column != kUnsound) {
-      const Choice mine = s.leaders[thread()];
-      int rank = 0;
-      for (int i = 0; i < kWarps * k; ++i) {
-        const Choice other = s.leaders[i];
-        rank +=
-            other.score > mine.score || (other.score == mine.score && other.column < mine.column);
-      }
-      if (rank < k) s.best[rank] = mine;
-    }
-  }
-  __syncthreads();
+  if (!sound) return __syncthreads();
+  const float floor = softmax(block, s.select, row, range, filters).floor;
+  const NoiseRow noise(load_index(address(kept.seeds, request), kept.seeds.dtype), position);
+  const float rate = filters.greedy() ? 1 : fminf(__fdiv_rn(1, filters.temperature), FLT_MAX);
+  const Scorer scorer = {noise, logits.first, range.high, rate, filters.greedy() ? 0 : kMostNoise};
+  Picker<Row<kHeld>>{s, row, scorer, floor, k}.run(floor > range.low);
 }
 
 // Fills this block's row of the results, which is empty unless it was `picked`.

@@ -36,7 +36,6 @@ DEVICE void spread(int group, float4 values, Visit visit) {
 // Groups a thread in the window of a row that is not held. Beside the bits of its removed tokens,
 // a row of more than 327,680 columns leaves room for only one in the 99 KB of sm_86 and sm_89.
 __host__ DEVICE int window_groups(int width) { return width <= 327680 ? kBatch : 1; }
-constexpr int kWindowBytes = 16 * kBatch * kThreads;
 __host__ DEVICE int window_bytes(int width) { return 16 * window_groups(width) * kThreads; }
 
 // Out of line, since every pass over a row that is not held calls it.

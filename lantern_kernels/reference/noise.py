@@ -9,7 +9,15 @@ from torch import Tensor
 
 from .uniforms import halves, threefry
 
-_SQRT_HALF, _LN_2 = 0.70710677, 0.69314718
+_SQRT_HALF = 0.70710677
+_LN_2 = 0.69314718
+
+# The fused kernels rule most tokens out before any logarithm, by two upper bounds on the noise.
+# One holds for every token. The other needs only h, the top 24 bits of the first word: the noise is
+# below -log(h / 2^24), and the bits of the float h, over 2^23, are at most 127 + log2(h).
+MOST_NOISE = 33.3
+CEILING_AT_ZERO = 104.666  # (127 + 24) log 2, rounded up by far more than the noise's error
+CEILING_SLOPE = -_LN_2 * 2.0**-23  # for each step of those bits
 
 
 def _split(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,12 +14,12 @@ def _flip(bits: tensor) -> tensor:
 
 
 @triton.jit
-def _rank(z: tensor) -> tensor:
+def to_rank(z: tensor) -> tensor:
     return _flip(z.to(tl.int32, bitcast=True))
 
 
 @triton.jit
-def _value(rank: tensor) -> tensor:
+def from_rank(rank: tensor) -> tensor:
     return _flip(rank).to(tl.float32, bitcast=True)
 
 
@@ -70,17 +70,17 @@ def _raise_floor(
     next, so it decides the number of passes and never the result. It starts at the lowest
     floor if that is thought to be `close`.
     """
-    low, high = _rank(weight[2]), _rank(weight[0])
+    low, high = to_rank(weight[2]), to_rank(weight[0])
     whole = tl.full((), whole, tl.float32)
     aim = _deviations(goal / whole)
     under, over = tl.where(close, 0.0, aim), _deviations(0.5 / whole) - aim  # each end's miss
     before, rounds = whole, 0
     while low < high:
-        guess = _value(low) + (_value(high) - _value(low)) * (under / (under + over))
+        guess = from_rank(low) + (from_rank(high) - from_rank(low)) * (under / (under + over))
         halved = (low >> 1) + (high >> 1) + ((low | high) & 1)  # ends in 32 rounds on any input
-        middle = tl.where(truth(tl.abs(guess) < INF) & (rounds < 12), _rank(guess), halved)
+        middle = tl.where(truth(tl.abs(guess) < INF) & (rounds < 12), to_rank(guess), halved)
         middle = tl.minimum(tl.maximum(middle, low + 1), high)
-        kept = _measure(row, held, weight, _value(middle), BY_MASS, WIDTH, GUIDED)
+        kept = _measure(row, held, weight, from_rank(middle), BY_MASS, WIDTH, GUIDED)
         miss = tl.abs(_deviations(kept / whole) - aim)
         # Close to the goal, or in a gap, an end moves on to a token. Only that can settle a tie.
         snaps = truth(tl.abs(kept - goal) * 100 <= goal) | truth(kept == before) | (rounds >= 5)
@@ -90,16 +90,16 @@ def _raise_floor(
             low, under, over = middle, miss, tl.where(before >= goal, 0.7 * over, over)
             if snaps & (low < high):
                 low = tl.maximum(
-                    low, _rank(_nearest(row, held, _value(middle), True, WIDTH, GUIDED))
+                    low, to_rank(_nearest(row, held, from_rank(middle), True, WIDTH, GUIDED))
                 )
         else:
             high, under, over = middle - 1, tl.where(before < goal, 0.7 * under, under), miss
             if snaps & (low < high):
                 high = tl.minimum(
-                    high, _rank(_nearest(row, held, _value(middle), False, WIDTH, GUIDED))
+                    high, to_rank(_nearest(row, held, from_rank(middle), False, WIDTH, GUIDED))
                 )
         before, rounds = kept, rounds + 1
-    return _value(low)
+    return from_rank(low)
 
 
 @triton.jit

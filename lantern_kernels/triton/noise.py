@@ -2,9 +2,13 @@
 
 import triton
 import triton.language as tl
-from triton.language import tensor
+from triton.language import constexpr, tensor
 
+from ..reference import noise
 from .uniforms import halves, threefry
+
+_CEILING_AT_ZERO = constexpr(noise.CEILING_AT_ZERO)
+_CEILING_SLOPE = constexpr(noise.CEILING_SLOPE)
 
 
 @triton.jit
@@ -31,8 +35,20 @@ def _minus_log(fraction: tensor, power: tensor) -> tensor:
 
 
 @triton.jit
+def _words(key: tl.tuple, tokens: tensor) -> tuple:
+    return threefry(key[0], key[1], tokens.to(tl.uint32), tl.full(tokens.shape, 1, tl.uint32))
+
+
+@triton.jit
+def gumbel_ceiling(key: tl.tuple, tokens: tensor) -> tensor:
+    """At least `gumbel`, without a logarithm."""
+    bits = (_words(key, tokens)[0] >> 8).to(tl.float32).to(tl.int32, bitcast=True)
+    return bits.to(tl.float32) * _CEILING_SLOPE + _CEILING_AT_ZERO
+
+
+@triton.jit
 def gumbel(key: tl.tuple, tokens: tensor) -> tensor:
-    high, low = threefry(key[0], key[1], tokens.to(tl.uint32), tl.full(tokens.shape, 1, tl.uint32))
+    high, low = _words(key, tokens)
     v = (high >> 8).to(tl.float32) * 2.0**-24 + ((low >> 8) | 1).to(tl.float32) * 2.0**-48
     v = tl.minimum(v, 1 - 2.0**-24)
     fraction, power = _split(1.0 - v)

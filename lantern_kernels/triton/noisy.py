@@ -11,47 +11,12 @@ from ..core import hardware
 from ..core.arguments import Drafts, Target
 from ..core.outputs import empty_top, empty_verdict
 from . import launch, ticket
-from .filters import softmax
-from .node import NONE, UNSOUND
-from .noise import gumbel, noise_key
-from .row import FLT_MAX, INF, guide, read, row_at, setting, truth, valid_filters
+from .node import NONE
+from .noise import noise_key
+from .pick import pick
+from .row import INF, row_at, setting, valid_filters
 from .tree import climb, rounds
 from .verify import read_tree, write_verdict
-
-
-@triton.jit
-def _best(
-    row: tl.tuple, filters: tl.tuple, key: tl.tuple, first: tensor,
-    K: constexpr, GUIDED: constexpr, WIDTH: constexpr, BLOCK: constexpr,
-) -> tuple:  # fmt: skip
-    """The K best columns and their scores. K is a power of two."""
-    rank = tl.arange(0, K)
-    columns, scores = tl.full((K,), UNSOUND, tl.int32), tl.full((K,), float("nan"), tl.float32)
-    held, low, high, sound = read(row, WIDTH, BLOCK, GUIDED)
-    if sound & valid_filters(filters, GUIDED):
-        floor = softmax(row, held, low, high, filters, WIDTH, GUIDED)[2]
-        sampling = truth(filters[1] > 0)
-        rate = tl.minimum(tl.div_rn(1.0, tl.where(sampling, filters[1], 1.0)), FLT_MAX)
-        scores = tl.full((K,), -INF, tl.float32)
-        # The row is read again in short pieces, since the noise of a long one would spill.
-        PIECE: constexpr = min(BLOCK, 4096)
-        offsets = tl.arange(0, PIECE)
-        for start in range(0, WIDTH, PIECE):
-            z = guide(row, start + offsets, start + offsets < WIDTH, GUIDED)[0]
-            score = tl.where(z >= floor, (z - high) * rate, -INF)
-            if sampling:
-                score += gumbel(key, first + start + offsets)
-            top, at = tl.max(score, 0, return_indices=True)  # the lowest index on a tie
-            while top > tl.min(scores):
-                above = tl.maximum(rank - 1, 0)
-                stays = scores >= top
-                takes = (rank == 0) | (tl.gather(scores, above, 0) >= top)
-                moved = tl.where(takes, start + at, tl.gather(columns, above, 0))
-                columns = tl.where(stays, columns, moved)
-                scores = tl.where(stays, scores, tl.where(takes, top, tl.gather(scores, above, 0)))
-                score = tl.where(offsets == at, -INF, score)
-                top, at = tl.max(score, 0, return_indices=True)
-    return columns, scores
 
 
 @triton.jit
@@ -86,7 +51,7 @@ def noisy_top_k_kernel(
     if position >= 0:
         row = row_at(cond, cond_strides, uncond, uncond_strides, request, index, first, filters[0])
         key = noise_key(seeds + request * seed_stride, position.to(tl.int64))
-        columns, scores = _best(row, filters, key, first, K, GUIDED, WIDTH, BLOCK)
+        columns, scores = pick(row, filters, key, first, K, GUIDED, WIDTH, BLOCK)
     _store(top, k, first, columns, scores)
 
 
@@ -136,7 +101,7 @@ def verify_with_noise_kernel(
         row = row_at(cond, cond_strides, uncond, uncond_strides, request, node, first, filters[0])
         ahead = tl.sum(tl.where(index == node, depth, 0))
         key = noise_key(seeds + request * seed_stride, position + ahead)
-        columns, scores = _best(row, filters, key, first, K, GUIDED, WIDTH, BLOCK)
+        columns, scores = pick(row, filters, key, first, K, GUIDED, WIDTH, BLOCK)
         best = tl.sum(tl.where(tl.arange(0, K) == 0, columns, 0))
         child = tl.min(tl.where((up == node) & (index > node) & (column == best), index, NONE))
         fresh, heir = tl.where(index == node, best, fresh), tl.where(index == node, child, heir)

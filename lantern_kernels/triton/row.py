@@ -158,7 +158,7 @@ def read(row: tl.tuple, WIDTH: constexpr, BLOCK: constexpr, GUIDED: constexpr) -
         held, low, high, sound = _read_plain(row, WIDTH, BLOCK, GUIDED)
         if ~sound:
             # Looking for faults in the whole row at once would spill registers.
-            _, low, high, sound = _read_long(row, WIDTH, min(BLOCK, 8192), GUIDED)
+            _, low, high, sound = _read_long(row, WIDTH, BLOCK if BLOCK < 8192 else 8192, GUIDED)
             columns = tl.arange(0, BLOCK)
             held = guide(row, columns, columns < WIDTH, GUIDED)[0]
     return held, low, high, sound & truth(high > -INF)

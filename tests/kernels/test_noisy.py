@@ -9,6 +9,8 @@ from scipy import stats
 
 import lantern_kernels as lk
 from lantern_kernels import noisy_top_k, verify_with_noise
+from lantern_kernels.reference import noise as reference_noise
+from lantern_kernels.reference.distribution import Filters, truncate
 from lantern_kernels.reference.noise import from_bits
 from support import noise
 from support.cases import float64, random_case, results, scatter
@@ -55,6 +57,50 @@ def test_the_logarithms_hold_to_both_ends():
     found = from_bits(*bits.int())
     np.testing.assert_allclose(found, noise.from_bits(*bits.numpy()), rtol=2e-7, atol=3e-7)
     assert found.min() > -2.82 and 33.2 < found.max() < 33.3
+
+
+def test_the_ceilings_hold_for_every_uniform():
+    """The noise falls as the uniform rises, so the low word is 0."""
+    high = torch.cat([torch.arange(2**16), torch.arange(2**16, 2**24, 128)])
+    found = from_bits((high << 8).int(), torch.zeros_like(high).int())
+    bits = high.float().view(torch.int32).float()
+    ceiling = bits * reference_noise.CEILING_SLOPE + reference_noise.CEILING_AT_ZERO
+    assert (ceiling - found.clamp(min=0)).min() > 3e-4
+    assert found.max() < reference_noise.MOST_NOISE
+
+
+def awkward_rows(width):
+    """Rows on which a first guess at the k-th score is poor, or many scores tie."""
+    ids = torch.arange(width)
+    return torch.stack(
+        [
+            torch.zeros(width),
+            ids * 1e-3,
+            torch.where(ids % 256 == 3, 0, -torch.inf),  # one lane holds them all
+            torch.where(ids % 256 < 4, torch.randn(width), -20),
+            torch.where(ids == 9, 0, -1e9),  # rounding absorbs the noise
+            torch.randn(width).mul(4).round(),
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("k", "options"), [(32, {}), (8, {"top_k": 700}), (5, {"temperature": 0}), (1, {"top_p": 0.9})]
+)
+def test_ruling_tokens_out_changes_no_bit(k, options, backend, device):
+    width = 4099 if backend == "triton" and device.type == "cpu" else 16_383
+    inputs = awkward_rows(width)[None], SEEDS[2:], torch.arange(6)[None]
+    found = noisy_top_k(*(x.to(device) for x in inputs), k, backend=backend, **options)
+    z = inputs[0]
+    scores = z - z.amax(-1, keepdim=True)
+    if options.get("temperature", 1):
+        scores += reference_noise.gumbel(*inputs[1:], torch.arange(width))
+        scores[
+            truncate(z, Filters(1, 1, options.get("top_k", 0), options.get("top_p", 1))).isinf()
+        ] = -torch.inf
+    best = scores.sort(descending=True, stable=True)
+    assert torch.equal(found[1].cpu(), best.values[..., :k])
+    assert torch.equal(found[0].cpu(), best.indices.masked_fill(best.values.isinf(), -1)[..., :k])
 
 
 def test_every_back_end_has_the_same_bits(backend, device):

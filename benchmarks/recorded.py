@@ -35,7 +35,7 @@ def neighbors(device):
 
 
 def requests(batch, device, seed=0):
-    """`verify`'s arguments. Each request has its own uniforms, and its own copy of a tree's rows."""
+    """`verify`'s arguments. Each request has its own uniforms, and its own copy of the logits."""
     torch.manual_seed(seed)
     logits, tokens, parents = _trees(device)
     chosen = (seed * batch + torch.arange(batch, device=device)) % len(logits)

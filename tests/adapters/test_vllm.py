@@ -24,6 +24,8 @@ def run(step, **options):
     if "values" in step:
         cache = SimpleNamespace(values=step["values"], row_mapping=step.get("row_mapping"))
     chains = [step[name] for name in ("draft_sampled", "cu_num_logits", "pos", "idx_mapping")]
+    if "draft_temperature" in step:  # recorded in vLLM 0.36.0, and the others in 0.35.0
+        options = {"draft_temperature": step["draft_temperature"]} | options
     tables = step["temperature"], step["seed"]
     return vllm.rejection_sample(
         step["target_logits"], cache, *chains, None, None, *tables, 3, **KEYWORDS | options

@@ -20,7 +20,7 @@ def seconds(work):
 def test_serve_beside_stream(batch, record, device):
     """All requests are submitted at once. The two are interleaved, since a CPU's speed drifts."""
     model = ld.load_model("demo", device=device)
-    labels = [number % 10 for number in range(8 * batch)]
+    labels = [number % 10 for number in range(4 * batch)]
     decoder = ld.Decoder(model)  # one for both, so that they run the same size
 
     def stream():

@@ -9,7 +9,7 @@ def cdist_and_topk(codes, k):
     return torch.cat([torch.cdist(x, codes).topk(k + 1, largest=False).indices for x in parts])
 
 
-@pytest.mark.parametrize("method", ["triton", "cpu", "cdist and topk"])
+@pytest.mark.parametrize("method", ["cuda", "triton", "cpu", "cdist and topk"])
 @pytest.mark.parametrize("shape", [(16384, 8), (8192, 256), (131072, 256)], ids=str)
 def test_proximity(shape, method, timed, usable, device):
     if device.type == "cpu" and shape[0] > 16384:

@@ -20,6 +20,7 @@ OPERATIONS = {
     "conv3x3",
     "gelu",
     "linear",
+    "linear_float32",
     "packed_linear",
     "rotate_and_store",
     "swiglu",

@@ -6,11 +6,19 @@ from torch import Tensor
 from .extension import native
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool) -> Tensor:
-    out = x.new_empty(*x.shape[:-1], len(weight), dtype=torch.float32 if in_float32 else x.dtype)
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out = x.new_empty(*x.shape[:-1], len(weight), dtype=dtype)
     weight = weight if weight.stride(1) == 1 else weight.contiguous()
     native.linear(x=x.contiguous(), weight=weight, bias=bias, out=out)
     return out
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _product(x, weight, bias, x.dtype)
+
+
+def linear_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _product(x, weight, bias, torch.float32)
 
 
 def add_norm(x: Tensor, change: Tensor | None, weight: Tensor, eps: float) -> list[Tensor]:

@@ -13,6 +13,7 @@ from ..reference import packing
 from .packing import PackedWeight
 
 _linear = library.define(reference.linear, reference.linear)
+_linear_float32 = library.define(reference.linear_float32, reference.linear_float32)
 _packed_linear = library.define(packing.packed_linear, packing.packed_linear)
 _add_norm = library.define(reference.add_norm, reference.add_norm)
 _swiglu = library.define(reference.swiglu, reference.swiglu)
@@ -88,7 +89,7 @@ def needs_torch(backend: str, x: Tensor, *others: Tensor | None) -> bool:
 
 
 def _only_torch(x: Tensor, backend: str) -> bool:
-    """For an operation that has a kernel on a CPU alone."""
+    """For an operation where PyTorch's own is the best, except on a CPU."""
     return not x.is_cpu and backend == "auto"
 
 
@@ -102,8 +103,8 @@ def linear(
 ) -> Tensor:
     """`F.linear`: [...,N] from `x` [...,K], `weight` [N,K] and `bias` [N].
 
-    Only a CPU has kernels, and there a weight from `pack` is the faster. A call that needs a
-    gradient is PyTorch's, with the weight unpacked.
+    On a CPU, a weight from `pack` is the faster. On a GPU the product is PyTorch's, unless it has
+    16-bit inputs and fp32 outputs. A call that needs a gradient is PyTorch's too.
 
     Args:
         out_dtype: `torch.float32` keeps the sums of a 16-bit product as they are, which a model's
@@ -127,9 +128,14 @@ def linear(
         if needs_torch(backend, x, panels if scales is None else scales, bias):
             return packing.packed_linear(*arguments)
         return _packed_linear(*arguments, backend)
-    if _only_torch(x, backend) or needs_torch(backend, x, weight, bias):
-        return reference.linear(x, weight, bias, in_float32)
-    return _linear(x, weight, bias, in_float32, backend)
+    plain = needs_torch(backend, x, weight, bias)
+    if not in_float32:
+        if plain or _only_torch(x, backend):
+            return reference.linear(x, weight, bias)
+        return _linear(x, weight, bias, backend)
+    if plain or (x.dtype == torch.float32 and _only_torch(x, backend)):
+        return reference.linear_float32(x, weight, bias)
+    return _linear_float32(x, weight, bias, backend)
 
 
 def add_norm(

@@ -6,33 +6,18 @@ from torch import Tensor
 
 from ..core.versions import is_autocast_enabled, rms_norm
 
-_MM_TAKES_A_DTYPE = "dtype" in torch.ops.aten.mm.overloads() and torch.version.hip is None
 
-
-def _cublas_gives_float32(x: Tensor, weight: Tensor) -> bool:
-    """From torch 2.8 and sm_80 on, it writes a 16-bit product's fp32 sums. That has no gradient."""
-    return (
-        _MM_TAKES_A_DTYPE
-        and x.dtype == weight.dtype
-        and x.dtype in (torch.bfloat16, torch.float16)
-        and not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
-        and x.is_cuda
-        and torch.cuda.get_device_capability(x.device) >= (8, 0)
-    )
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias)
 
 
 def _linear_in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _cublas_gives_float32(x, weight):
-        out = torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
-        out = out.view(*x.shape[:-1], len(weight))
-        return out if bias is None else out + bias
     wide = torch.promote_types(x.dtype, torch.float32)
     return F.linear(x.to(wide), weight.to(wide), None if bias is None else bias.to(wide))
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool) -> Tensor:
-    if not in_float32:
-        return F.linear(x, weight, bias)
+def linear_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Under autocast too."""
     if x.device.type in ("cpu", "cuda") and is_autocast_enabled(x.device.type):
         with torch.autocast(x.device.type, enabled=False):
             return _linear_in_float32(x, weight, bias)

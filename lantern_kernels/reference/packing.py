@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .layers import linear
+from .layers import linear, linear_float32
 
 PANEL = 16  # outputs
 STREAMS = 4
@@ -67,4 +67,5 @@ def packed_linear(
     in_float32: bool,
 ) -> Tensor:
     """Unlike the kernel, this does not round `x` to int16."""
-    return linear(x, unpack(panels, scales, outputs, x.shape[-1]), bias, in_float32)
+    weight = unpack(panels, scales, outputs, x.shape[-1])
+    return (linear_float32 if in_float32 else linear)(x, weight, bias)

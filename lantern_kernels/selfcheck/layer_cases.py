@@ -21,6 +21,16 @@ def _product(s: Sizes) -> tuple[Tensor, ...]:
     return s.normal(2 * s.batch + 1, width), s.normal(3 * width, width), s.normal(3 * width)
 
 
+def linear_float32(backend: str, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
+    return layers.linear(x, weight, bias, out_dtype=torch.float32, backend=backend)
+
+
+def _head(s: Sizes) -> tuple[Tensor, ...]:
+    width = s.heads * s.head_width
+    outputs = s.codes + 3
+    return s.normal(s.batch, s.nodes, width), s.normal(outputs, width), s.normal(outputs)
+
+
 def packed_linear(backend: str, x: Tensor, floats: Tensor, integers: Tensor, scales: Tensor) -> Any:
     """A product in the dtype of `x`, and one in int16."""
     shape = (scales.shape[0], x.shape[1])
@@ -87,6 +97,7 @@ def _image(s: Sizes) -> tuple[Tensor, ...]:
 
 CASES = [
     Case("linear", linear, _product),
+    Case("linear_float32", linear_float32, _head),
     Case("packed_linear", packed_linear, _packed_product),
     Case("gelu", gelu, lambda s: (s.normal(s.nodes, s.head_width + 5),)),
     Case("add_norm", add_norm, _states),

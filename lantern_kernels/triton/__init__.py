@@ -19,6 +19,7 @@ OPERATIONS = {
     "verify",
     # A model's layers.
     "add_norm",
+    "linear_float32",
     "rotate_and_store",
     "swiglu",
     # Shared noise.

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from lantern_kernels.nn import HeadNorms, Rotary, Rotation, add_norm, linear, swiglu
+from lantern_kernels.nn import HeadNorms, Rotary, Rotation, add_norm, gelu, linear, pack, swiglu
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -97,6 +97,19 @@ def test_a_products_row_depends_on_no_other_row_and_no_thread(dtype):
             )
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_product_in_fp32_keeps_its_sums(dtype, on):
+    backend, device = on
+    for rows, outputs, inputs in [(0, 3, 5), (2, 3, 0), (1, 1, 1), (2, 130, 128), (70, 19, 100)]:
+        options = {"dtype": dtype, "device": device, "strided": rows == 70}
+        x = random(1, rows, inputs, **options)
+        weight = random(outputs, inputs, **options)
+        bias = random(outputs, **options) if rows != 2 else None
+        exact = x.double() @ weight.double().T + (0 if bias is None else bias.double())
+        found = linear(x, weight, bias, out_dtype=torch.float32, backend=backend)
+        assert_rounded(found, exact, torch.float32, atol=3e-5)
 
 
 def turned(head, position, rotary, weight=None, bias=None):
@@ -219,3 +232,41 @@ def test_shapes_that_would_take_a_kernel_outside_its_tensors_are_refused():
     for call in calls:
         with pytest.raises(ValueError):
             call()
+
+
+X = torch.ones(2, 3, 12)
+GAIN = torch.ones(12)
+ZEROS = torch.zeros(2).long()
+ROTARY = Rotary(torch.ones(2))
+CACHE = torch.ones(1, 2, 2, 1, 5, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("x", lambda: linear([1.0], X[0])),
+        ("x", lambda: linear(X.long(), X[0])),
+        ("x", lambda: swiglu(torch.tensor(1.0))),
+        ("weight", lambda: linear(X, GAIN)),
+        ("bias", lambda: linear(X, X[0], 1.0)),
+        ("out_dtype", lambda: linear(X, X[0], out_dtype=torch.float16)),
+        ("backend", lambda: linear(X.double(), X[0], backend="fast")),
+        ("backend", lambda: linear(X.to("meta"), X[0].to("meta"), backend="fast")),
+        ("weight", lambda: pack(X)),
+        ("weight", lambda: pack(X[0].to("meta"))),
+        ("weight", lambda: pack(torch.ones(1, 1).expand(1, 2**24 + 1))),
+        ("dtype", lambda: pack(X[0], torch.int8)),
+        ("eps", lambda: add_norm(X, None, GAIN, None)),
+        ("eps", lambda: add_norm(X, None, GAIN, math.nan)),
+        ("approximate", lambda: gelu(X, approximate="erf")),
+        ("rotary", lambda: Rotation(GAIN, ZEROS)),
+        ("scale", lambda: Rotation(ROTARY._replace(scale=math.inf), ZEROS)),
+        ("depth", lambda: Rotation(ROTARY, ZEROS, ZEROS, [0])),
+        ("qkv", lambda: Rotation(ROTARY, ZEROS).rotate_and_store(X[0], CACHE, 0)),
+        ("layer", lambda: Rotation(ROTARY, ZEROS).rotate_and_store(X, CACHE, 0.0)),
+        ("norms", lambda: Rotation(ROTARY, ZEROS).rotate_and_store(X, CACHE, 0, (GAIN,) * 4)),
+    ],
+)
+def test_a_bad_argument_is_named(name, call):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} "):
+        call()

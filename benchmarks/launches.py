@@ -15,13 +15,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 import stepping
 from lantern_kernels.dispatch import backends
-from lantern_kernels.reference import layers
 
 FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 SEVERAL = {"topk": 2, "sort": 3}
@@ -54,8 +52,6 @@ def counted_kernels(counts: Counter[str]) -> Iterator[None]:
     with (
         mock.patch.object(backends, "choose", choose),
         mock.patch.object(KernelInterface, "__getitem__", launcher),
-        # As on a GPU with torch 2.8 or newer, the head's one product writes its fp32 logits.
-        mock.patch.object(layers, "_linear_in_float32", lambda x, w, _: F.linear(x, w)),
     ):
         yield
 

@@ -13,7 +13,12 @@ MOST |= {"recall with a drafter": 440, "corrected": 480}
 def test_each_draft():
     found = launches.count()
     assert {name: n.total() for name, n in found.items() if n.total() > MOST[name]} == {}
-    layers = {"mm": 4 * 36 + 1, "add_norm_kernel": 2 * 36 + 1, "rotate_kernel": 36}
+    layers = {
+        "mm": 4 * 36,
+        "linear_float32_kernel": 1,
+        "add_norm_kernel": 2 * 36 + 1,
+        "rotate_kernel": 36,
+    }
     assert {name: found["plain"][name] for name in layers} == layers
 
 

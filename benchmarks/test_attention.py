@@ -42,15 +42,24 @@ def flex(tree, prefix, seen, q):
 
 def flashinfer_plan(seen, q, table, size, layout):
     library = pytest.importorskip("flashinfer")
-    (batch, heads, nodes, width), slots = q.shape, seen.shape[1]
+    batch, heads, nodes, width = q.shape
+    slots = seen.shape[1]
     space = torch.empty(2**28, dtype=torch.uint8, device=q.device)
     wrapper = library.BatchPrefillWithPagedKVCacheWrapper(space, layout)
     steps = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
     last = torch.full_like(steps[1:], (slots - 1) % size + 1)
     wrapper.plan(
-        steps * nodes, steps * table.shape[1], table.flatten(), last, heads, heads, width, size,
-        custom_mask=seen.flatten().repeat(batch), q_data_type=q.dtype,
-    )  # fmt: skip
+        steps * nodes,
+        steps * table.shape[1],
+        table.flatten(),
+        last,
+        heads,
+        heads,
+        width,
+        size,
+        custom_mask=seen.flatten().repeat(batch),
+        q_data_type=q.dtype,
+    )
     return lambda q, k, v: (
         wrapper.run(q.transpose(1, 2).flatten(0, 1), (k, v))
         .unflatten(0, (batch, nodes))
@@ -98,7 +107,8 @@ def problem(shape, method, usable, device):
         pytest.skip("needs a CUDA GPU")
     if method in ("cuda", "triton"):
         usable(method)
-    (batch, heads, prefix, width), tree = shape, lk.Tree(PARENTS).to(device)
+    batch, heads, prefix, width = shape
+    tree = lk.Tree(PARENTS).to(device)
     q = torch.randn(batch, len(PARENTS), heads, width, device=device, dtype=torch.bfloat16)
     return tree, prefix, F.pad(tree.mask, (prefix, 0), value=True), q.transpose(1, 2)
 
@@ -138,11 +148,13 @@ def test_attention(shape, method, timed, usable, device):
 @pytest.mark.parametrize("shape", SHAPES[1:5], ids=str)
 def test_paged_attention(shape, size, method, timed, usable, device):
     tree, prefix, seen, q = problem(shape, method, usable, device)
-    (batch, heads, _, width), slots = q.shape, seen.shape[1]
+    batch, heads, _, width = q.shape
+    slots = seen.shape[1]
     pages = batch * math.ceil(slots / size)
     table = torch.randperm(pages, dtype=torch.int32, device=device).view(batch, -1)
     caches = rotation(q, pages, size, heads, width)
     dense = torch.stack([unpaged(cache, table, slots) for cache in caches[0]])
     attend = PAGED[method](tree, prefix, seen, q, table, size)
-    title, row = "tree_attention over shuffled pages", f"{method}, pages of {size}"
+    title = "tree_attention over shuffled pages"
+    row = f"{method}, pages of {size}"
     measure(timed, attend, q, seen, caches, dense, title, row)

@@ -57,8 +57,10 @@ def tree_attention(
     checks.tensor("k", k, (q.dtype,), layout="[B,Hkv,S,D]")
     checks.tensor("k", k, (q.dtype,), (*k.shape[:3], width), q.device)
     checks.tensor("v", v, (q.dtype,), k.shape, q.device)
-    k, v = heads_first(k, layout), heads_first(v, layout)
-    kv_heads, slots = k.shape[1], count_slots("k", k, page_table, batch)
+    k = heads_first(k, layout)
+    v = heads_first(v, layout)
+    kv_heads = k.shape[1]
+    slots = count_slots("k", k, page_table, batch)
     if not kv_heads or not heads or heads % kv_heads:
         raise ValueError(f"q's {heads} heads must be a multiple of k's {kv_heads} ({layout=})")
     if not isinstance(tree, Tree):

@@ -14,7 +14,8 @@ def _nearest(distances: Tensor, k: int) -> Tensor:
     values, found = distances.topk(k, largest=False)
     # topk takes any of the codes that tie for last place; swap in those with the lowest ids.
     last = values[:, -1:]
-    found, ties = found.float(), distances == last
+    found = found.float()
+    ties = distances == last
     if not may_read(distances) or ties.sum() > len(distances):
         tied = torch.where(ties, ids, torch.inf).topk(k, largest=False).values
         spare = place - (values < last).sum(1, keepdim=True)

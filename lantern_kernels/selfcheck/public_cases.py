@@ -43,7 +43,9 @@ def _sampled_requests(s: Sizes) -> tuple[Tensor, ...]:
 
 
 def _mixed_requests(s: Sizes) -> tuple[Tensor, ...]:
-    logits, parents, mixed = _logits(s)[0], s.parents(), (torch.randperm(s.batch) % 2).float()
+    logits = _logits(s)[0]
+    parents = s.parents()
+    mixed = (torch.randperm(s.batch) % 2).float()
     return logits, _drafts(logits, parents), parents, torch.rand(parents.shape), _ring(s), mixed
 
 
@@ -87,7 +89,8 @@ def verify_lantern(backend: str, *inputs: Tensor) -> Any:
 def verify_static(backend: str, *inputs: Tensor) -> Any:
     logits, uncond, tokens, uniforms, table, q = inputs
     options: Any = {**guidance(uncond), "top_p": 0.9, "draft_probs": q, "uniforms": uniforms}
-    rule, parents = lk.BoundedTV(table, 0.4), static_tree(tokens.shape[1])
+    rule = lk.BoundedTV(table, 0.4)
+    parents = static_tree(tokens.shape[1])
     out = lk.verify(logits, tokens, parents, rule=rule, backend=backend, **options)
     return *_fields(out), out.spent
 
@@ -95,10 +98,17 @@ def verify_static(backend: str, *inputs: Tensor) -> Any:
 def verify_each_its_own(backend: str, *inputs: Tensor) -> Any:
     logits, tokens, parents, uniforms, table, mixed = inputs
     out = lk.verify(
-        logits, tokens, dynamic_tree(parents, backend), rule=lk.LanternPP(table, mixed + 9),
-        temperature=mixed, top_k=9 - mixed.long(), top_p=1 - mixed / 8,
-        token_range=(1, logits.shape[2]), uniforms=uniforms, backend=backend,
-    )  # fmt: skip
+        logits,
+        tokens,
+        dynamic_tree(parents, backend),
+        rule=lk.LanternPP(table, mixed + 9),
+        temperature=mixed,
+        top_k=9 - mixed.long(),
+        top_p=1 - mixed / 8,
+        token_range=(1, logits.shape[2]),
+        uniforms=uniforms,
+        backend=backend,
+    )
     return _fields(out)
 
 
@@ -150,9 +160,15 @@ def _noisy_rows(s: Sizes) -> tuple[Tensor, ...]:
 def verify_with_noise(backend: str, *inputs: Tensor, keep: int = 8) -> Any:
     logits, uncond, tokens, seeds, position = inputs
     out = noisy.verify_with_noise(
-        logits, tokens, static_tree(tokens.shape[1]), seeds=seeds, position=position, keep=keep,
-        backend=backend, **guidance(uncond),
-    )  # fmt: skip
+        logits,
+        tokens,
+        static_tree(tokens.shape[1]),
+        seeds=seeds,
+        position=position,
+        keep=keep,
+        backend=backend,
+        **guidance(uncond),
+    )
     return *_fields(out), *([out.top_tokens, out.top_scores] if keep else [])
 
 
@@ -203,9 +219,16 @@ def _wide_heads(s: Sizes) -> tuple[Tensor, ...]:
 def paged_attention(backend: str, *inputs: Tensor) -> Any:
     q, pool, table, parents, prefix = inputs
     return lk.tree_attention(
-        q, pool[0], pool[1], dynamic_tree(parents, backend), prefix, start=prefix // 2,
-        page_table=table, layout="NHD", backend=backend,
-    )  # fmt: skip
+        q,
+        pool[0],
+        pool[1],
+        dynamic_tree(parents, backend),
+        prefix,
+        start=prefix // 2,
+        page_table=table,
+        layout="NHD",
+        backend=backend,
+    )
 
 
 def _pages(s: Sizes) -> tuple[Tensor, Tensor]:

@@ -30,9 +30,15 @@ def _gather(
 
 @triton.jit
 def _tile(
-    cache: tensor, strides: tl.tuple, request: tensor, slot: tensor, block: tensor,
-    keys: tensor, columns: tensor, UNIT: constexpr,
-) -> tensor:  # fmt: skip
+    cache: tensor,
+    strides: tl.tuple,
+    request: tensor,
+    slot: tensor,
+    block: tensor,
+    keys: tensor,
+    columns: tensor,
+    UNIT: constexpr,
+) -> tensor:
     """The addresses of a `block` of rows from `slot` on. Offsets of 32 bits save registers."""
     cache += (request * strides[0] + slot * strides[1]) * UNIT
     cache += block * (tl.full((), keys.shape[0] * UNIT, tl.int64) * strides[1])
@@ -49,7 +55,8 @@ def _word(words: tensor, index: tensor, count: tensor) -> tensor:
 @triton.jit
 def _related(words: tensor, lowest: tensor, count: tensor) -> tensor:
     """bool [queries,32] from each query's ancestor `words`, for the nodes from `lowest` on."""
-    low, high = _word(words, lowest >> 5, count), _word(words, (lowest >> 5) + 1, count)
+    low = _word(words, lowest >> 5, count)
+    high = _word(words, (lowest >> 5) + 1, count)
     window = (((high.to(tl.uint64) << 32) | low) >> (lowest & 31).to(tl.uint64)).to(tl.int32)
     return (window[:, None] & (1 << tl.arange(0, 32))[None, :]) != 0
 
@@ -64,10 +71,19 @@ def _absorb(
 
 @triton.jit
 def _attend(
-    state: tl.tuple, tile: tensor, scale: tensor, caches: tl.tuple, tree: tl.tuple,
-    first: tensor, begin: tensor, end: tensor,
-    KEYS: constexpr, WIDTH: constexpr, UNIT: constexpr, PAGE: constexpr,
-) -> tuple:  # fmt: skip
+    state: tl.tuple,
+    tile: tensor,
+    scale: tensor,
+    caches: tl.tuple,
+    tree: tl.tuple,
+    first: tensor,
+    begin: tensor,
+    end: tensor,
+    KEYS: constexpr,
+    WIDTH: constexpr,
+    UNIT: constexpr,
+    PAGE: constexpr,
+) -> tuple:
     """The running softmax, in base 2, over the slots from `first + begin` to `first + end` - 1.
 
     With no `tree` they are whole blocks of the prefix. If `out` is narrower than `tile`, `more`
@@ -75,19 +91,19 @@ def _attend(
     """
     peak, total, out, more, sound = state
     k, k_strides, v, v_strides, table, request = caches
-    keys, columns, half = (
-        tl.arange(0, KEYS),
-        tl.arange(0, tile.shape[1]),
-        tl.arange(0, out.shape[1]),
-    )
+    keys = tl.arange(0, KEYS)
+    columns = tl.arange(0, tile.shape[1])
+    half = tl.arange(0, out.shape[1])
     lost = tl.zeros_like(keys)
     for block in range(tl.cdiv(end - begin, KEYS)):
-        done, filled = begin + block * KEYS, tl.full((KEYS,), True, tl.int1)
+        done = begin + block * KEYS
+        filled = tl.full((KEYS,), True, tl.int1)
         if tree is not None:
             filled = keys < end - done  # the slots after the tree may hold NaN
         if PAGE:
             page, entry, found = locate(table, first + done + keys, filled, PAGE)
-            lost, filled = lost | (filled & ~found).to(tl.int32), found
+            lost = lost | (filled & ~found).to(tl.int32)
+            filled = found
             k_cells = _gather(k, k_strides, page, entry, columns, UNIT)
             v_cells = _gather(v, v_strides, page, entry, half, UNIT)
         else:
@@ -99,8 +115,10 @@ def _attend(
             words, before, nodes = tree
             scores = tl.where(_related(words, done - before, tl.cdiv(nodes, 32)), scores, -INF)
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        peak, total = higher, total * fade + tl.sum(weights, 1)
+        weights = tl.exp2(scores - higher[:, None])
+        fade = tl.exp2(peak - higher)
+        peak = higher
+        total = total * fade + tl.sum(weights, 1)
         out = _absorb(out, fade, weights, v_cells, filled, half < WIDTH)
         if out.shape[1] < tile.shape[1]:
             v_cells += out.shape[1] * v_strides[2]
@@ -116,9 +134,11 @@ def _merge(
 ) -> tuple:
     """Sums the splits in a fixed order, whichever finished last."""
     size: constexpr = ROWS * COLUMNS
-    rows, cells = tl.arange(0, ROWS), tl.arange(0, size)
+    rows = tl.arange(0, ROWS)
+    cells = tl.arange(0, size)
     peak = tl.full((ROWS,), -1e30, tl.float32)
-    total, out = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    out = tl.zeros((ROWS, COLUMNS), tl.float32)
     together: constexpr = SPLITS if SPLITS * size <= 3 * 64 * 64 else 1  # as registers allow
     for split in tl.range(tl.num_programs(1), loop_unroll_factor=together):
         at = partials + split * (size + 2 * ROWS)
@@ -126,41 +146,73 @@ def _merge(
         mass = tl.load(at + size + ROWS + rows, cache_modifier=".cg")
         part = tl.load(at + cells, cells < left * COLUMNS, other=0.0, cache_modifier=".cg")
         higher = tl.maximum(peak, theirs)
-        fade, weight = tl.exp2(peak - higher), tl.exp2(theirs - higher)
-        peak, total = higher, total * fade + mass * weight
+        fade = tl.exp2(peak - higher)
+        weight = tl.exp2(theirs - higher)
+        peak = higher
+        total = total * fade + mass * weight
         out = out * fade[:, None] + part.reshape(ROWS, COLUMNS) * weight[:, None]
     return total, out
 
 
 @triton.jit(do_not_specialize=["prefix", "start", "slots", "nodes", "page_count", "kv_heads"])
 def attention_kernel(
-    result: tensor, partials: tensor, tickets: tensor,
-    q: tensor, k: tensor, v: tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    ancestors: tensor, ancestor_strides: tl.tuple,
-    pages: tensor, page_strides: tl.tuple, page_count: tensor,
-    prefixes: tensor, prefix_stride: tensor, prefix: tensor,
-    starts: tensor, start_stride: tensor, start: tensor,
-    scale: tensor, kv_heads: tensor, queries: tensor, nodes: tensor, slots: tensor,
-    GROUP: constexpr, WIDTH: constexpr, UNIT: constexpr, PAGE: constexpr, SPLITS: constexpr,
-    ROWS: constexpr, KEYS: constexpr, COLUMNS: constexpr, HALVED: constexpr,
-) -> None:  # fmt: skip
+    result: tensor,
+    partials: tensor,
+    tickets: tensor,
+    q: tensor,
+    k: tensor,
+    v: tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    ancestors: tensor,
+    ancestor_strides: tl.tuple,
+    pages: tensor,
+    page_strides: tl.tuple,
+    page_count: tensor,
+    prefixes: tensor,
+    prefix_stride: tensor,
+    prefix: tensor,
+    starts: tensor,
+    start_stride: tensor,
+    start: tensor,
+    scale: tensor,
+    kv_heads: tensor,
+    queries: tensor,
+    nodes: tensor,
+    slots: tensor,
+    GROUP: constexpr,
+    WIDTH: constexpr,
+    UNIT: constexpr,
+    PAGE: constexpr,
+    SPLITS: constexpr,
+    ROWS: constexpr,
+    KEYS: constexpr,
+    COLUMNS: constexpr,
+    HALVED: constexpr,
+) -> None:
     """k and v come as [Hkv,B or pages,S,D]. Strides but the last are in UNITs, which tells Triton
     their alignment.
     """
-    program, split = tl.program_id(0), tl.program_id(1)
+    program = tl.program_id(0)
+    split = tl.program_id(1)
     if SPLITS > 1:
         seen = ticket.peek(tickets + program)
     tiles = tl.cdiv(GROUP * queries, ROWS)
     request = (program // tiles // kv_heads).to(tl.int64)
     kv_head = (program // tiles % kv_heads).to(tl.int64)
-    rows, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    rows = tl.arange(0, ROWS)
+    columns = tl.arange(0, COLUMNS)
     top = program % tiles * ROWS
     row = top + rows
-    real, used = row < GROUP * queries, (columns < WIDTH)[None, :]
-    head, query = kv_head * GROUP + row % GROUP, row // GROUP
+    real = row < GROUP * queries
+    used = (columns < WIDTH)[None, :]
+    head = kv_head * GROUP + row % GROUP
+    query = row // GROUP
     node = tl.minimum(nodes - queries + query, nodes - 1)  # a tile may have spare rows
     q += request * q_strides[0] * UNIT
-    k, v = k + kv_head * k_strides[0] * UNIT, v + kv_head * v_strides[0] * UNIT
+    k = k + kv_head * k_strides[0] * UNIT
+    v = v + kv_head * v_strides[0] * UNIT
     table = (pages + request * page_strides[0], page_strides[1], page_count) if PAGE else ()
 
     root = slot_of(prefixes, prefix_stride, prefix, request)
@@ -182,7 +234,8 @@ def attention_kernel(
     peak = tl.full((ROWS,), -1e30, tl.float32)  # finite: a split may hold no key that a node sees
     half = tl.zeros((ROWS, COLUMNS // 2 if HALVED else COLUMNS), tl.float32)
     state = peak, tl.zeros_like(peak), half, half, fits
-    caches, tree = (k, k_strides[1:], v, v_strides[1:], table, request), (words, before, nodes)
+    caches = (k, k_strides[1:], v, v_strides[1:], table, request)
+    tree = (words, before, nodes)
     # With no test before a loop, ptxas may make sm_90's products wait for each other.
     if begin < whole:
         state = _attend(
@@ -195,11 +248,13 @@ def attention_kernel(
         out = tl.join(out, more).permute(0, 2, 1).reshape(ROWS, COLUMNS)
     total = tl.where(fits, total, float("nan"))
 
-    last, left = split == 0, GROUP * queries - top
+    last = split == 0
+    left = GROUP * queries - top
     if SPLITS > 1:
         size: constexpr = ROWS * (COLUMNS + 2)
         partials += program.to(tl.int64) * (SPLITS * size)
-        cells, mine = tl.arange(0, ROWS * COLUMNS), partials + split * size
+        cells = tl.arange(0, ROWS * COLUMNS)
+        mine = partials + split * size
         tl.store(mine + cells, out.reshape(ROWS * COLUMNS), cells < left * COLUMNS)
         tl.store(mine + ROWS * COLUMNS + rows, peak)
         tl.store(mine + ROWS * COLUMNS + ROWS + rows, total)
@@ -210,14 +265,17 @@ def attention_kernel(
         # Rows are numbered afresh, from a 0 that the compiler cannot see. Otherwise it would hold
         # the first numbers in registers through the loops.
         row = top + tl.program_id(2) + rows
-        real, node = row < GROUP * queries, nodes - queries + row // GROUP
+        real = row < GROUP * queries
+        node = nodes - queries + row // GROUP
         result += (request * queries * kv_heads + kv_head) * (GROUP * WIDTH)
         offsets = (row // GROUP * (kv_heads * GROUP) + row % GROUP) * WIDTH
         outputs = result + (offsets[:, None] + columns[None, :])
         alone = real & (node < -before)  # a node before `start` sees only itself
         tl.store(outputs, out * (1 / total)[:, None], (real & ~alone)[:, None] & used)
         if before < 0:
-            own_page, own_entry, readable = request + tl.zeros_like(node), root + node, alone
+            own_page = request + tl.zeros_like(node)
+            own_entry = root + node
+            readable = alone
             if PAGE:
                 own_page, own_entry, readable = locate(table, own_entry, alone, PAGE)
             sources = _gather(v, v_strides[1:], own_page, own_entry, columns, UNIT)
@@ -250,12 +308,17 @@ def tree_attention(
         rest = ancestors, prefix, start, scale, pages
         return tree_attention(q.float(), k.float(), v.float(), *rest).bfloat16()
     batch, heads, queries, width = q.shape
-    kv_heads, slots, nodes, page = k.shape[1], k.shape[2], ancestors.shape[1], 0
+    kv_heads = k.shape[1]
+    slots = k.shape[2]
+    nodes = ancestors.shape[1]
+    page = 0
     if pages is None:
         k, v = (x if max(x.stride()[2:]) < 2**22 else x.contiguous() for x in (k, v))  # see _tile
     else:
-        page, slots = slots, slots * pages.shape[1]
-    group, columns = heads // kv_heads, max(16, triton.next_power_of_2(width))
+        page = slots
+        slots = slots * pages.shape[1]
+    group = heads // kv_heads
+    columns = max(16, triton.next_power_of_2(width))
     strides = [q.stride(), *((x.stride(1), x.stride(0), *x.stride()[2:]) for x in (k, v))]
     unit = math.gcd(8, *(step for steps in strides for step in steps[:3]))
     strides = [(a // unit, b // unit, c // unit, last) for a, b, c, last in strides]
@@ -278,12 +341,35 @@ def tree_attention(
     ancestors = ancestors if ancestors.stride(2) == 1 else ancestors.contiguous()
     with launch.on_device(q):
         attention_kernel[programs, splits](
-            result, partials, tickets, q, k, v, *strides,
-            ancestors, ancestors.stride()[:2], *launch.strided(pages, 2), k.shape[0],
-            *slot_arguments(prefix), *slot_arguments(start),
-            scale, kv_heads, queries, nodes, slots,
-            group, width, unit, page, splits, rows, keys, columns, halved,
-            num_warps=warps, num_stages=stages,
+            result,
+            partials,
+            tickets,
+            q,
+            k,
+            v,
+            *strides,
+            ancestors,
+            ancestors.stride()[:2],
+            *launch.strided(pages, 2),
+            k.shape[0],
+            *slot_arguments(prefix),
+            *slot_arguments(start),
+            scale,
+            kv_heads,
+            queries,
+            nodes,
+            slots,
+            group,
+            width,
+            unit,
+            page,
+            splits,
+            rows,
+            keys,
+            columns,
+            halved,
+            num_warps=warps,
+            num_stages=stages,
             maxnreg=255,  # or ptxas saves registers by working out addresses again in every block
-        )  # fmt: skip
+        )
     return result

@@ -42,12 +42,14 @@ def distance_kernel(
     HALF: constexpr = _COLUMNS // 2
     row = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)[:, None]
     column = tl.program_id(1) * _COLUMNS + tl.arange(0, HALF)[None, :]
-    left, right = tl.zeros((_ROWS, HALF), tl.float32), tl.zeros((_ROWS, HALF), tl.float32)
+    left = tl.zeros((_ROWS, HALF), tl.float32)
+    right = tl.zeros((_ROWS, HALF), tl.float32)
     for _ in range(dims):
         mine = tl.load(axes + first + row)
         near = mine - tl.load(axes + column)
         far = mine - tl.load(axes + HALF + column)
-        left, right = left + near * near, right + far * far
+        left = left + near * near
+        right = right + far * far
         axes += width
     _store(out + row * width, left, first + row, column, codes)
     _store(out + row * width, right, first + row, column + HALF, codes)
@@ -60,11 +62,17 @@ def _bits(distances: tensor, ids: tensor, width: tensor) -> tensor:
 
 @triton.jit
 def _collect(
-    distances: tensor, found: tensor, bound: tensor, width: tensor,
-    ROOM: constexpr, BLOCK: constexpr,
-) -> tensor:  # fmt: skip
+    distances: tensor,
+    found: tensor,
+    bound: tensor,
+    width: tensor,
+    ROOM: constexpr,
+    BLOCK: constexpr,
+) -> tensor:
     """Counts the keys up to `bound`, and stores as many as there is room for."""
-    most_bits, most_id, count = (bound >> _ID_BITS).to(tl.int32), (bound & _IDS).to(tl.int32), 0
+    most_bits = (bound >> _ID_BITS).to(tl.int32)
+    most_id = (bound & _IDS).to(tl.int32)
+    count = 0
     for start in range(0, width, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         bits = _bits(distances, ids, width)
@@ -79,9 +87,11 @@ def _collect(
 @triton.jit
 def _sort(keys: tensor) -> tensor:
     """A bitonic network as a loop. `tl.sort` unrolls it, and takes many seconds to compile."""
-    index, run = tl.arange(0, keys.shape[0]), 2
+    index = tl.arange(0, keys.shape[0])
+    run = 2
     while run <= keys.shape[0]:
-        flip, step = run - 1, run // 2  # a merge starts by mirroring its second half
+        flip = run - 1  # a merge starts by mirroring its second half
+        step = run // 2
         while step > 0:
             other = tl.gather(keys, index ^ flip, 0)
             keys = tl.where((other < keys) == ((index & step) == 0), other, keys)
@@ -93,16 +103,23 @@ def _sort(keys: tensor) -> tensor:
 
 @triton.jit(do_not_specialize=["table", "k"])
 def select_kernel(
-    table: tensor, distances: tensor, found: tensor, width: tensor, k: tensor,
-    ROOM: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
+    table: tensor,
+    distances: tensor,
+    found: tensor,
+    width: tensor,
+    k: tensor,
+    ROOM: constexpr,
+    BLOCK: constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
-    distances, found = distances + row * width, found + row * ROOM
+    distances = distances + row * width
+    found = found + row * ROOM
     # Any bound that k of the lanes' minima meet is met by at least k keys, and seldom many more.
     least = tl.full((BLOCK,), _INF_BITS, tl.int32)
     for start in range(0, width, BLOCK):
         least = tl.minimum(least, _bits(distances, start + tl.arange(0, BLOCK), width))
-    lowest, highest = tl.min(least), tl.max(tl.where(least == _INF_BITS, 0, least))
+    lowest = tl.min(least)
+    highest = tl.max(tl.where(least == _INF_BITS, 0, least))
     while lowest < highest:
         middle = lowest + ((highest - lowest) >> 1)
         lanes = -tl.sum((least - middle - 1) >> 31)  # those up to `middle`, by their signs
@@ -112,12 +129,16 @@ def select_kernel(
 
     # If there are too many after all, bisect on the whole row's keys.
     high = (highest.to(tl.int64) << _ID_BITS) + _IDS
-    low, bound = high * 0, high
-    count, searching = 0, tl.full((), True, tl.int1)
+    low = high * 0
+    bound = high
+    count = 0
+    searching = tl.full((), True, tl.int1)
     while searching:
         count = _collect(distances, found, bound, width, ROOM, BLOCK)
-        low, high = tl.where(count < k, bound + 1, low), tl.where(count < k, high, bound)
-        bound, searching = (low + high) >> 1, (count < k) | (count > ROOM)
+        low = tl.where(count < k, bound + 1, low)
+        high = tl.where(count < k, high, bound)
+        bound = (low + high) >> 1
+        searching = (count < k) | (count > ROOM)
 
     places = tl.arange(0, ROOM)
     nearest = _sort(tl.load(found + places, places < count, other=_LAST))

@@ -48,7 +48,9 @@ def test_error_is_at_most_twice_pytorchs(
 ):
     rng = random.Random(nodes)
     torch.manual_seed(nodes)
-    slots, prefix, start = longest + nodes + 5, [longest, longest // 3], [longest // 7, 0]
+    slots = longest + nodes + 5
+    prefix = [longest, longest // 3]
+    start = [longest // 7, 0]
     trees = [random_parents(rng, nodes) for _ in range(2)]
     seen = torch.stack(
         [visible(*x, queries, slots) for x in zip(trees, prefix, start, strict=True)]
@@ -65,7 +67,8 @@ def test_error_is_at_most_twice_pytorchs(
         start=torch.tensor(start, device=device),
         backend=backend,
     )
-    seen, scale = seen.to(device), width**-0.5
+    seen = seen.to(device)
+    scale = width**-0.5
     exact = plain(q.double(), k.double(), v.double(), seen, scale)
     assert found.dtype == dtype
     assert (found - exact).abs().max() <= 2 * (plain(q, k, v, seen, scale) - exact).abs().max()
@@ -75,8 +78,10 @@ def test_error_is_at_most_twice_pytorchs(
 def test_the_tiles_of_gpus_before_sm_90(width, size, device, monkeypatch):
     monkeypatch.setattr("lantern_kernels.triton.launch.capability", lambda device: 80)
     torch.manual_seed(0)
-    parents, options = random_parents(random.Random(2), 40), {"backend": "triton"}
-    q, caches = torch.randn(1, 1, 40, width).half(), torch.randn(2, 1, 1, 320, width).half()
+    parents = random_parents(random.Random(2), 40)
+    options = {"backend": "triton"}
+    q = torch.randn(1, 1, 40, width).half()
+    caches = torch.randn(2, 1, 1, 320, width).half()
     seen = visible(parents, 270, 0, 40, 320)[None]
     expected = plain(q.double(), *caches.double(), seen, width**-0.5)
     caches = caches.to(device)
@@ -132,13 +137,16 @@ def test_a_left_padded_prefill(backend, widest, device):
 @pytest.mark.parametrize("size", [None, 3])
 def test_slots_before_start_reach_only_their_own_node(size, backend, widest, device):
     torch.manual_seed(0)
-    parents, prefix, start = random_parents(random.Random(0), 70), 290, [291, 327, 400]
+    parents = random_parents(random.Random(0), 70)
+    prefix = 290
+    start = [291, 327, 400]
     q = torch.randn(3, 2, 66, 8).to(widest)
     k, v = torch.randn(2, 3, 1, 360, 8).to(widest)
     seen = torch.stack([visible(parents, prefix, first, 66, 360) for first in start])
     expected = plain(q.float(), k.float(), v.float(), seen, 8**-0.5)
     k[1, :, :327] = v[1, :, 300] = expected[1, :, 6] = torch.nan
-    caches, options = torch.stack([k, v]).to(device), {"backend": backend}
+    caches = torch.stack([k, v]).to(device)
+    options = {"backend": backend}
     if size:
         caches, options["page_table"] = paginate(caches, size)
     start = torch.tensor(start, device=device)
@@ -152,13 +160,17 @@ def test_slots_before_start_reach_only_their_own_node(size, backend, widest, dev
 def test_the_paged_caches_of_serving_engines(engine, backend, device):
     torch.manual_seed(0)
     size, layout, store, split = ENGINES[engine]
-    parents, prefix, start = random_parents(random.Random(1), 37), [290, 100], [0, 53]
-    q, caches = torch.randn(2, 4, 20, 24).half(), torch.randn(2, 2, 2, 336, 24).half()
+    parents = random_parents(random.Random(1), 37)
+    prefix = [290, 100]
+    start = [0, 53]
+    q = torch.randn(2, 4, 20, 24).half()
+    caches = torch.randn(2, 2, 2, 336, 24).half()
     seen = torch.stack([visible(parents, *x, 20, 336) for x in zip(prefix, start, strict=True)])
     expected = plain(q.double(), *caches.double(), seen, 24**-0.5)
     caches[:, 1, :, :53] = caches[:, 1, :, 137:] = torch.nan
     pages, table = paginate(caches.to(device), size)
-    table[1, : 53 // size], table[1, 136 // size + 1 :] = -1, 2**31 - 1  # unused
+    table[1, : 53 // size] = -1
+    table[1, 136 // size + 1 :] = 2**31 - 1  # unused
     found = lk.tree_attention(
         q.to(device),
         *split(store(pages)),
@@ -177,7 +189,10 @@ def test_a_page_that_does_not_exist_spoils_only_its_request(columns, backend, wi
     q = torch.ones(6, 1, 3, 4, device=device, dtype=widest)
     k = q.new_ones(2, 1, 7, 4)
     table = torch.zeros(columns, 6, dtype=torch.int64, device=device).T
-    table[1, 0], table[2, -1], table[3, 2], table[4, 1] = 2, -1, 2**32, -(2**63)
+    table[1, 0] = 2
+    table[2, -1] = -1
+    table[3, 2] = 2**32
+    table[4, 1] = -(2**63)
     prefix = torch.tensor([7 * columns - 3] * 5 + [7 * columns - 2], device=device)
     options = {"page_table": table, "backend": backend}
     out = lk.tree_attention(q, k, k, lk.Tree.chain(3), prefix, **options)
@@ -199,7 +214,8 @@ def test_a_page_that_does_not_exist_spoils_only_its_request(columns, backend, wi
     ],
 )
 def test_bad_arguments(options, message):
-    q, k = torch.ones(1, 2, 3, 8), torch.ones(5, 2, 4, 8)
+    q = torch.ones(1, 2, 3, 8)
+    k = torch.ones(5, 2, 4, 8)
     options = {"page_table": torch.zeros(1, 2).long()} | options
     with pytest.raises((TypeError, ValueError), match=message):
         lk.tree_attention(q, k, k, lk.Tree.chain(3), 2, **options)

@@ -39,17 +39,16 @@ def write_images(folder, names):
 
 
 def test_a_trained_drafter_saves_steps(command, lantern, tmp_path):
-    lantern(*command, "--samples", 400, "--out", tmp_path / "out")
+    # Without guidance, which would multiply the drafter's small errors, and the spread over seeds.
+    lantern(*command, "--samples", 400, "--cfg", 1, "--out", tmp_path / "out")
     model = llamagen()
-    untrained, trained = (
-        sum(
-            r.steps
-            for r in ld.Decoder(model, d, tree=[[0], [0, 0], [0, 0, 0]]).generate(
-                [0, 1] * 20, batch_size=40
-            )
-        )
-        for d in (drafter_for(model), ld.load_drafter(tmp_path / "out", model))
-    )
+
+    def steps(drafter):
+        decoder = ld.Decoder(model, drafter, cfg_scale=1, tree=[[0], [0, 0], [0, 0, 0]])
+        return sum(result.steps for result in decoder.generate([0, 1] * 20, batch_size=40))
+
+    untrained = steps(drafter_for(model))
+    trained = steps(ld.load_drafter(tmp_path / "out", model))
     assert trained < 1.15 * 40 * 5 < untrained  # with every draft accepted, an image takes 5 steps
     assert history(tmp_path / "out")[-1]["top3"] > 0.9
 

@@ -54,7 +54,7 @@ def translate(run: RunFolder, files: ModelFiles) -> None:
         old["batch_size"] = 8  # the default then
     elif "prompts" in old:
         pinned["plain_draft"] = "jacobi"
-    if "samples" in old and old["samples"]:
+    if old.get("samples"):
         old["sample_batch_size"] = 4 * old["batch_size"]
     old["pinned"] = pinned or None
 

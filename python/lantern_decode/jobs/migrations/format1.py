@@ -54,7 +54,7 @@ def _model_bits(source: RunModel) -> int:
     # These families' heads were buffers.
     skipped = ("vq.", "output.") if family in ("Anole", "Lumina", "Emu3") else ("vq.",)
     total = _bits(x for name, x in model.named_parameters() if not name.startswith(skipped))
-    if family in ("Anole", "Lumina") and not hasattr(model, "vqmodel"):
+    if family in ("Anole", "Lumina"):  # these kept the VQ encoder of their checkpoint
         stored = checkpoints.read_weights(checkpoints.locate(source.path))
         keys = [key for key in stored if "vqmodel." in key and ".decoder." not in key]
         total += _bits(stored[key].to(model.dtype) for key in keys)

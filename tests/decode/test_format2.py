@@ -160,6 +160,23 @@ def test_format_1_still_knows_the_models_that_read_captions(name, digest, encode
     assert "0 new and 3 earlier" in lantern(*command(name))
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "flags"),
+    [
+        ("bounded", {"window": 0}, []),  # as "auto" often chose
+        ("corrected", {"nodes": 1}, ["--nodes", 1]),
+        ("own-rule", {"window": 0}, ["--nodes", 1]),
+    ],
+)
+def test_a_relaxed_run_of_one_node_goes_on_as_the_plain_decoding_it_was(name, size, flags, lantern):
+    amend(name, **size)
+    Path("runs", name, "results.jsonl").unlink()
+    given = " ".join(command(name)).replace(" --draft jacobi", "").split()
+    assert "--rule has no effect" in lantern(*given, *flags)
+    expected = [line["tokens"] for line in lines(OLD / "none/results.jsonl")]
+    assert [line["tokens"] for line in lines(f"runs/{name}/results.jsonl")] == expected
+
+
 def test_more_images_a_prompt_keep_those_that_are_there(lantern):
     assert "3 new and 3 earlier" in lantern(*command("none"), "--per-prompt", 2)
     assert lines("runs/none/results.jsonl")[:3] == lines(OLD / "none/results.jsonl")

@@ -1,5 +1,6 @@
 """The jobs as Python calls, and what a prompt file's rows and results.jsonl carry."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -66,6 +67,7 @@ def test_train_then_sweep(model, no_charts, capsys):
     [
         ("a fox", {}, "must be a list"),
         ([], {}, "empty"),
+        (itertools.count(), {}, "limit"),
         ([ld.Request(0, prefix=[1])], {}, "prefix"),
         ([0], {"count": 2.5}, "integer"),
         ([0], {"layout": "coco"}, "geneval or dpg"),
@@ -112,6 +114,13 @@ def test_a_prompt_with_its_own_seed_never_repeats_an_image(more, model):
     seeds = [record["seed"] for record in records("out")]
     assert seeds[:2] == [0, 2] and len(set(seeds)) == len(seeds) > 4
     assert len(set(map(tuple, tokens("out")))) == len(seeds)
+
+
+def test_the_same_settings_in_another_form_are_the_same_run(model):
+    Path("p.csv").write_text("label,cfg,top_k\n1,2,5\n")
+    Path("p.json").write_text('[{"top_k": 5, "cfg_scale": 2, "label": 1}]')
+    forms = [Path("p.csv"), Path("p.json"), [ld.Request(1, cfg_scale=2.0, top_k=5)]]
+    assert [jobs.generate(model, form, "out").new for form in forms] == [1, 0, 0]
 
 
 def test_a_bad_setting_names_its_row(model, no_weights):

@@ -15,7 +15,7 @@ from ..engine.memory import batch_shows, default_batch_size
 from ..errors import BadValue
 from ..io import runs
 from ..io.prompts import Entry, one_caption_an_image
-from ..method import Method
+from ..method import Method, Own
 from . import image_folder, limits, migrations
 from .layouts import LAYOUTS, Flat
 from .model_files import Model, RunModel, as_files
@@ -144,9 +144,17 @@ def _choose_method(asked: Method, drafter: str | Path | None, recorded: Settings
     if drafter is not None:
         asked = dataclasses.replace(asked, drafter=str(drafter))
     method = asked.resuming(Method.from_stored(recorded)) if recorded else asked.checked()
+    # A record holds only fingerprints, so files and code always come from the caller.
+    method = dataclasses.replace(
+        method,
+        drafter=method.drafter and asked.drafter,
+        rule=asked.rule if isinstance(method.rule, Own) else method.rule,
+    ).checked()
     method.stored()  # refuses a draft or a rule that has no name
     if asked.drafter and not method.drafter:
         warnings.warn(f"--drafter has no effect under the draft {method.draft_name}", stacklevel=3)
+    if asked.rule != "exact" and method.nodes == 1:
+        warnings.warn("--rule has no effect at 1 node, where there are no drafts", stacklevel=3)
     return method
 
 

@@ -1,7 +1,5 @@
 """The largest values that a job takes. Each is far above real use, and is checked first."""
 
-from numbers import Integral
-
 from ..errors import BadType, BadValue
 
 IMAGES = 1_000_000  # in a run, or in a drafter's training samples
@@ -19,7 +17,7 @@ def check(flag: str, value: int | None, most: int, least: int = 1) -> None:
     """None passes: it stands for a default."""
     if value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise BadType(f"{flag} must be an integer, not {value!r}")
+    if type(value) is not int:
+        raise BadType(f"{flag} must be a Python integer, not {value!r}")
     if not least <= value <= most:
         raise BadValue(f"{flag} must be from {least:,} to the limit of {most:,}, not {value:,}")

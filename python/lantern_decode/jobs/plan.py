@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from ..errors import BadType, BadValue
 from ..io import runs
 from ..io.prompts import Entry, read_prompts, spread
 from ..models.base import ImageModel
+from . import limits
 from .run_folder import Settings
 
 _log = logging.getLogger(__name__)
@@ -68,10 +69,11 @@ def open_prompts(given: Prompts) -> PromptFile | list[Entry] | None:
         return given
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise BadType(f"prompts must be a list, such as [{given!r}], a Path or a PromptFile")
-    entries = [_entry(place, item) for place, item in enumerate(given)]
-    if not entries:
+    items = list(itertools.islice(given, limits.IMAGES + 1))
+    if not items:
         raise BadValue("the list of prompts is empty")
-    return entries
+    limits.check("the number of prompts", len(items), limits.IMAGES)
+    return [_entry(place, item) for place, item in enumerate(items)]
 
 
 def entries_for(model: ImageModel, opened: PromptFile | list[Entry] | None) -> list[Entry]:
@@ -81,6 +83,11 @@ def entries_for(model: ImageModel, opened: PromptFile | list[Entry] | None) -> l
     if opened is None and not model.labels:
         raise BadValue("this model reads captions; give --prompt or --prompts")
     return opened or [Entry(label) for label in range(model.labels)]
+
+
+def _in_one_form(own: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """A digest would tell a guidance scale of 2 from one of 2.0."""
+    return sorted((name, float(x) if name in SAMPLING else x) for name, x in own.items())
 
 
 class Plan:
@@ -135,7 +142,7 @@ class Plan:
     def settings(self, images: int | None = None) -> Settings:
         """What identifies the first `images`, or all of them."""
         asked = self.asked[:images]
-        own = [sorted(entry.settings.items()) for entry in asked]
+        own = [_in_one_form(entry.settings) for entry in asked]
         return effective_sampling(self.defaults, self.model) | {
             "negative_prompt": self.defaults["negative_prompt"] if self._steers() else None,
             "seed": self.seed,

@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import llama_cpp
 import numpy as np
+import torch
 
 from lantern_decode.models.base import Shape
 
@@ -60,7 +61,7 @@ def write_model(path: Path, shape: Shape, vocabulary: int, kind: str) -> None:
 
 
 class Model:
-    """Two sequences with `cached` tokens each, under llama.cpp's default settings."""
+    """Two sequences with `cached` tokens each."""
 
     def __init__(self, path: Path, cached: int) -> None:
         llama_cpp.llama_log_set(_silence, None)
@@ -70,6 +71,7 @@ class Model:
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx = ROWS * 512
         settings.n_seq_max = ROWS
+        settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED  # a fifth faster
         settings.n_threads = 1
         settings.n_threads_batch = 1
         self.context = llama_cpp.llama_init_from_model(self.model, settings)
@@ -94,12 +96,13 @@ class Model:
             raise RuntimeError(f"llama_decode returned {status}")
         llama_cpp.llama_synchronize(self.context)
 
-    def step(self, nodes: int, threads: int) -> Callable[[], None]:
+    def step(self, nodes: int) -> Callable[[], None]:
         """A pass over a chain, with logits for each node. It does no drafting and no sampling."""
         batch = self._batch(self.cached, nodes, logits=True)
         memory = llama_cpp.llama_get_memory(self.context)
 
         def run() -> None:
+            threads = torch.get_num_threads()
             llama_cpp.llama_set_n_threads(self.context, threads, threads)
             self._decode(batch)
             llama_cpp.llama_memory_seq_rm(memory, -1, self.cached, -1)

@@ -66,6 +66,22 @@ def one_image(decoder: ld.Decoder, prompt: Prompt) -> tuple[Batch, Callable[[], 
     return runner.batch, lambda: step(runner.batch, drafter, runner.rule)
 
 
+@torch.no_grad()
+def middle_step(decoder: ld.Decoder, prompt: Prompt) -> tuple[Batch, Callable[[], None]]:
+    """The batch, and a step that always starts from the middle of the image."""
+    batch, step = one_image(decoder, prompt)
+    batch.cache.normal_()  # untouched memory would all be one page, and quick to read
+    middle = batch.model.length // 2
+    root = batch.root + middle - batch.count
+
+    def again() -> None:
+        batch.count.fill_(middle)
+        batch.root.copy_(root)
+        step()
+
+    return batch, again
+
+
 def nodes(decoder: ld.Decoder) -> int:
     method = decoder.method.resolved(decoder._model, 1)
     return decoder._new_runner(method).drafter(method).nodes

@@ -9,14 +9,12 @@ import time
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import lantern_decode as ld
 import lantern_kernels as lk
 import stepping
 from lantern_decode import demo
-from lantern_decode.models.layers import Linear
-from lantern_kernels.nn import linear
+from lantern_decode.models import products
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 llamagen = functools.lru_cache(2)(stepping.llamagen)
@@ -28,31 +26,17 @@ def free_the_models():
     llamagen.cache_clear()
 
 
-@torch.no_grad()
-def middle_step(decoder, prompt):
-    """The batch, and a step that always starts from the middle of the image."""
-    batch, step = stepping.one_image(decoder, prompt)
-    batch.cache.normal_()  # untouched memory would all be one page, and quick to read
-    middle = batch.model.length // 2
-    root = batch.root + middle - batch.count
-
-    def again():
-        batch.count.fill_(middle)
-        batch.root.copy_(root)
-        step()
-
-    return batch, again
-
-
 def time_a_step(decoder, prompt, timed, table, row, column="a step", held=()):
     """`held` are the networks, whose weights are set against a GPU's memory in use."""
-    device, notes = decoder._model.device, {}
-    batch, step = middle_step(decoder, prompt)
+    device = decoder._model.device
+    notes = {}
+    batch, step = stepping.middle_step(decoder, prompt)
     if device.type == "cuda" and held:
         torch.cuda.reset_peak_memory_stats()
         with torch.no_grad():
             replay = lk.capture(step, device)
-            replay(), replay()
+            replay()
+            replay()
         needed = batch.cache.nbytes + sum(w.nbytes for m in held for w in m.state_dict().values())
         above = torch.cuda.max_memory_allocated() - needed
         notes["MB above weights and cache"] = round(above / 1e6)
@@ -64,29 +48,13 @@ def time_a_step(decoder, prompt, timed, table, row, column="a step", held=()):
 @pytest.mark.parametrize("name", stepping.DRAFTS)
 def test_each_draft(name, timed, device):
     size = "XL" if device.type == "cuda" else "B"
-    model, network, caption = llamagen(size, device, torch.bfloat16)
+    dtype = products.default_dtype(device)
+    model, network, caption = llamagen(size, device, dtype)
     decoder = stepping.decoder_for(name, model, network)
-    table = f"LlamaGen-{size}'s shape in bf16: one captioned image with CFG"
+    precision = str(dtype).removeprefix("torch.")
+    table = f"LlamaGen-{size}'s shape in {precision}: one captioned image with CFG"
     row = f"{name} (nodes: {stepping.nodes(decoder)})"
     time_a_step(decoder, caption, timed, table, row, held=[model, network])
-
-
-def products(model, multiply, prepare=lambda weight: weight):
-    """The model's matrix products alone, for the two rows of a guided image."""
-    weights = [m.weight.detach() for m in model.modules() if isinstance(m, Linear)]
-    pairs = [(torch.randn(2, w.shape[1]).to(w), prepare(w)) for w in weights]
-    return lambda: [multiply(x, weight) for x, weight in pairs]
-
-
-def packed_products(model):
-    if not torch.backends.mkldnn.is_available():
-        pytest.skip("this torch has no oneDNN")
-    ops = torch.ops.mkldnn
-    return products(
-        model,
-        lambda x, weight: ops._linear_pointwise(x, weight, None, "none", [], ""),
-        lambda weight: ops._reorder_linear_weight(weight, 2),
-    )
 
 
 @torch.no_grad()
@@ -101,36 +69,11 @@ def ratios_in_turns(work, baseline, turns):
     return [seconds(work) / seconds(baseline) for _ in range(turns)]
 
 
-BESIDE_THE_PRODUCTS = [
-    ("F.linear's products", "fp32"),
-    ("F.linear's products", "bf16"),
-    ("oneDNN's packed products", "fp32"),
-    ("our products", "fp32"),
-    ("our products", "bf16"),
-    ("our whole plain step", "fp32"),
-    ("our whole plain step", "bf16"),
-]
-
-
-@pytest.mark.parametrize(("row", "dtype"), BESIDE_THE_PRODUCTS)
-def test_a_cpu_step_beside_the_bare_products(row, dtype, timed, device, usable):
-    usable("cpu")
-    model, _, caption = llamagen("B", device, DTYPES[dtype])
-    work = {
-        "F.linear's products": lambda: products(model, F.linear),
-        "oneDNN's packed products": lambda: packed_products(model),
-        "our products": lambda: products(model, linear),
-        "our whole plain step": lambda: middle_step(ld.Decoder(model, draft="none"), caption)[1],
-    }[row]()
-    bare = products(llamagen("B", device, torch.float32)[0], F.linear)
-    share = statistics.median(ratios_in_turns(work, bare, 7))
-    table = "LlamaGen-B's shape on a CPU: a plain step with CFG, beside its matrix products"
-    timed([work] * 2, table, row, dtype, **{"of F.linear in fp32": round(share, 2)})
-
-
 @pytest.mark.parametrize("nodes", [1, 2, 4, 8, 16, 32])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_cost_of_nodes(dtype, nodes, timed, device):
+    if device.type == "cpu":
+        pytest.skip("test_cpu_step.py times this on a CPU")
     model, _, caption = llamagen("B", device, DTYPES[dtype])
     decoder = ld.Decoder(model, draft="recall", nodes=nodes)
     table = "LlamaGen-B's shape: a step of the recall draft with CFG, by its nodes"
@@ -142,13 +85,20 @@ def test_janus(draft, timed, device, tmp_path):
     pytest.importorskip("transformers")
     from support import families
 
-    name, sizes, grid, dtype = "Janus-Pro-1B's shape", (24, 16, 2048, 5632), 24, torch.bfloat16
+    name = "Janus-Pro-1B's shape"
+    sizes = (24, 16, 2048, 5632)
+    grid = 24
+    dtype = torch.bfloat16
     if device.type == "cpu":
-        name, sizes, grid, dtype = "Janus at 4 layers of 512", (4, 4, 512, 1408), 8, torch.float32
+        name = "Janus at 4 layers of 512"
+        sizes = (4, 4, 512, 1408)
+        grid = 8
+        dtype = torch.float32
     keys = "num_hidden_layers", "num_attention_heads", "hidden_size", "intermediate_size"
     with device:
         theirs = families.janus(tmp_path, dict(zip(keys, sizes, strict=True)), 16384, grid)
-    theirs, table = theirs.to(dtype).eval(), f"{name}: one image with CFG"
+    theirs = theirs.to(dtype).eval()
+    table = f"{name}: one image with CFG"
     if draft != "transformers' generate":
         theirs.save_pretrained(tmp_path)
         del theirs
@@ -198,7 +148,8 @@ def test_the_defaults_beside_plain_decoding(row, batch, timed, device):
 
     defaults = functools.partial(generate, network)
     gains = ratios_in_turns(functools.partial(generate, draft="none"), defaults, 25)
-    gain, error = statistics.geometric_mean(gains), statistics.stdev(gains) / len(gains) ** 0.5
+    gain = statistics.geometric_mean(gains)
+    error = statistics.stdev(gains) / len(gains) ** 0.5
     table = "the demo model under the defaults: time for an image, calibration included"
     notes = {"times plain decoding's speed": f"{gain:.2f} ± {error:.2f}"}
     timed([defaults], table, row, f"batch of {batch}", per=len(labels), **notes)

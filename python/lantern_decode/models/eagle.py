@@ -14,7 +14,7 @@ from ..io import checkpoints, files
 from .base import Context, ImageModel, Prefix, Shape
 from .builtin import drafter_folder
 from .chameleon import Chameleon
-from .layers import TRANSFORMERS_KEYS, Attention, Block, place, split_blocks
+from .layers import TRANSFORMERS_KEYS, Block, place, run_blocks, split_blocks
 from .llamagen import LlamaGen
 from .llamagen_settings import recorded_grid
 from .products import Linear
@@ -50,13 +50,7 @@ class Eagle(nn.Module):
 
     def run(self, inputs: Tensor, rotary: Rotary, context: Context) -> Tensor:
         """The same, for `inputs` [R,M,2*width] that hold each embedding and then its state."""
-        x = self.fc(inputs)
-        x, change = self.layers[0](x, None, Attention(context, rotary, x), 0)
-        return x + change
-
-
-# Each family's drafters read what LANTERN's published ones do. Chameleon's embed the model's whole
-# vocabulary and read the prompt. The others embed image tokens, and read token 0 for the prompt.
+        return run_blocks(self.layers, None, self.fc(inputs), rotary, context)
 
 
 def drafter_vocabulary(model: ImageModel) -> int:

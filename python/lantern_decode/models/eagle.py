@@ -53,6 +53,10 @@ class Eagle(nn.Module):
         return run_blocks(self.layers, None, self.fc(inputs), rotary, context)
 
 
+# Each family's drafters read what LANTERN's published ones do. Chameleon's embed the model's whole
+# vocabulary and read the prompt. The others embed image tokens, and read token 0 for the prompt.
+
+
 def drafter_vocabulary(model: ImageModel) -> int:
     """The rows of a drafter's embedding table."""
     return model.embed_tokens.num_embeddings if isinstance(model, Chameleon) else model.vocabulary

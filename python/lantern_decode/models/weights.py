@@ -33,9 +33,11 @@ def weightless() -> Iterator[None]:
 def assign(
     module: nn.Module, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Gives a weightless module exactly these weights, frozen."""
+    """Gives a weightless module exactly these parameters, frozen."""
     check_shapes(weights, module.state_dict())
-    # A copy, so that nothing stays mapped to a file that may change.
-    placed = {key: value.to(device, dtype, copy=True) for key, value in weights.items()}
-    module.load_state_dict(placed, assign=True)
-    module.eval().requires_grad_(False)
+    for key, value in weights.items():
+        path, _, name = key.rpartition(".")
+        # A copy, so that nothing stays mapped to a file that may change.
+        placed = nn.Parameter(value.detach().to(device, dtype, copy=True), requires_grad=False)
+        module.get_submodule(path).register_parameter(name, placed)
+    module.eval()

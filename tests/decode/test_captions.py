@@ -95,7 +95,7 @@ def test_a_wrong_encoder_is_refused(encoder):
         captions.Captions(str(encoder), 8, 5, torch.device("cpu"))
     weights = load_file(encoder / "model.safetensors")
     del weights["encoder.final_layer_norm.weight"]
-    save_file(weights, encoder / "new")
+    save_file(weights, encoder / "new", {"format": "pt"})
     (encoder / "new").replace(encoder / "model.safetensors")
     with pytest.raises(ValueError, match="final_layer_norm.weight is missing"):
         load(encoder).condition(["a fox"])

@@ -2,6 +2,9 @@ import argparse
 import json
 import pathlib
 import re
+import shutil
+import tarfile
+import zipfile
 
 import pytest
 import torch
@@ -141,6 +144,18 @@ def test_a_checkpoints_code_does_not_run(tmp_path):
     with pytest.raises(ValueError, match="would run code"):
         ld.load_model(tmp_path / "gpt.pt")
     assert not (tmp_path / "ran").exists()
+
+
+def test_archives_that_an_older_torch_would_run_are_not_opened(folder, monkeypatch):
+    shutil.copy(folder / "gpt.pt", folder / "script.pt")
+    with zipfile.ZipFile(folder / "script.pt", "a") as archive:
+        archive.writestr("gpt/constants.pkl", b"")  # the mark of TorchScript
+    with tarfile.open(folder / "tar.pt", "w") as archive:
+        archive.addfile(tarfile.TarInfo("storages"))
+    monkeypatch.delattr(torch, "load")
+    for name in ("script.pt", "tar.pt"):
+        with pytest.raises(ValueError, match="would run code"):
+            ld.load_model(folder / name)
 
 
 @pytest.mark.parametrize("name", ["gpt.pt", "drafter/model.safetensors"])

@@ -7,7 +7,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api, hf_hub_url
 
 COMMIT = "0" * 40
 OTHER_COMMIT = "1" * 40  # of the revision "other", whose files are in the folder name@other
@@ -71,10 +71,14 @@ def serve(root, monkeypatch):
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        # Older releases copy the template into this module.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(root / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(hf_api.api, "endpoint", url)
+        for address in (hf_hub_url("a/b", "c"), hf_api.HfApi().endpoint):
+            assert address.startswith(url), "this release of the client would ask the real hub"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

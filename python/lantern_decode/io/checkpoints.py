@@ -4,6 +4,7 @@ import argparse
 import json
 import pickle
 import re
+import tarfile
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path, PosixPath
@@ -74,12 +75,24 @@ def weight_files(path: Path) -> list[Path]:
     raise BadValue(f"{path} holds neither {' nor '.join(FOLDER_FILES)}; name the weights file")
 
 
+def _read_pickle(path: Path) -> Any:
+    # Before 2.6, torch runs a TorchScript archive or an old tar file in spite of `weights_only`.
+    zipped = zipfile.is_zipfile(path)
+    if zipped:
+        with zipfile.ZipFile(path) as archive:
+            unsafe = any(name.endswith("constants.pkl") for name in archive.namelist())
+    else:
+        unsafe = tarfile.is_tarfile(path)
+    if unsafe:
+        raise pickle.UnpicklingError
+    allowed = torch.serialization.get_safe_globals()
+    torch.serialization.add_safe_globals([kind for kind in _HARMLESS if kind not in allowed])
+    return torch.load(path, "cpu", weights_only=True, mmap=zipped)
+
+
 def read_file(path: Path) -> Any:
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        with torch.serialization.safe_globals(_HARMLESS):
-            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return load_file(path) if path.suffix == ".safetensors" else _read_pickle(path)
     except pickle.UnpicklingError as error:
         raise BadValue(f"{path} is not a checkpoint, or is one that would run code") from error
     except (FileNotFoundError, PermissionError):

@@ -124,6 +124,7 @@ class ImageModel(nn.Module, ABC):
     cfg_scale: float = 1.0
     top_k: int = 0
     forced: Tensor | None
+    _placed_rotary: Rotary  # on the device that the model was last on
 
     def __init__(self, shape: Shape, *, codes: int, grid: Grid, labels: int = 0) -> None:
         super().__init__()

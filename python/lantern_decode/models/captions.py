@@ -63,7 +63,7 @@ class Captions:
             )
             if report["missing_keys"]:  # transformers would fill these with random numbers
                 raise BadValue(f"its {min(report['missing_keys'])} is missing")
-        return encoder.to(self.device)
+        return encoder.to(self.device, dtype)
 
     def encode(self, caption: str) -> Any:
         """Its `ids`, cleaned and cut as in training, and what was cut as `overflowing`."""

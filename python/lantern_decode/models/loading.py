@@ -67,6 +67,8 @@ def pick_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torch.d
     """The dtype of this name, or the device's default."""
     if dtype is None:
         return products.default_dtype(device)
+    if dtype is torch.float64:  # for `states` and `head` as a reference; no decoder takes it
+        return torch.float64
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
         raise BadValue(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
@@ -133,7 +135,7 @@ def _outline_backbone(options: _Options, path: Path, config: dict[str, Any]) -> 
     if not config:  # transformers would load a file's neighbor, or build a 7B model of its defaults
         raise BadValue(f"{name} has no config.json of its own; for {family}, name a folder")
     needed = "chameleon" if family in ("anole", "lumina") else family
-    kind = config.get("model_type", needed)
+    kind = str(config.get("model_type", needed))
     if needed not in (None, kind):
         raise BadValue(f"{name} is a {kind} model, so its family is not {family}")
     folder = checkpoints.folder_of(path)

@@ -56,14 +56,14 @@ def in_turns(record, threads, usable):
 def llama_cpp_steps(tmp_path):
     """By method and nodes. There are none if llama-cpp-python or gguf is not installed."""
     try:
-        import llama_cpp_peer
+        from peers import llama
     except ImportError:
         yield {}
         return
     models = {}
     for kind in ("f16", "q4_0"):
-        llama_cpp_peer.write_model(tmp_path / kind, SHAPE, stepping.CODES, kind)
-        models[f"llama.cpp in {kind}"] = llama_cpp_peer.Model(tmp_path / kind, CACHED)
+        llama.write_model(tmp_path / kind, SHAPE, stepping.CODES, kind)
+        models[f"llama.cpp in {kind}"] = llama.Model(tmp_path / kind, CACHED)
     yield {(name, nodes): model.step(nodes) for name, model in models.items() for nodes in NODES}
     for model in models.values():
         model.close()

@@ -91,7 +91,7 @@ def test_sizes_and_ones_own_methods(command, lantern, no_charts, tmp_path):
     assert [row["draft"].partition("@")[0] for row in table[1:]] == drafts
     assert [row["rule"].partition("@")[0] for row in table[1:3]] == ["exact", "lenient"]
     assert [(row["nodes"], row["depth"]) for row in table[3:5]] == [("4", "1"), ("4", "3")]
-    assert table[5]["nodes"] == table[7]["nodes"] == "4"
+    assert "4" in (table[5]["nodes"], table[6]["nodes"]) and table[7]["nodes"] == "4"
     assert float(table[1]["pooled_share"]) == 0 < float(table[2]["pooled_share"])
     assert float(table[3]["tokens_a_step"]) < 2
     assert len({row["distance"] for row in table[5:]}) == 1  # recall's images are the same

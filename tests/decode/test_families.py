@@ -341,6 +341,13 @@ def test_a_tokenizer_folder_gives_its_own_ids(family, tmp_path):
     assert len(model.prompt_ids("a red fox ")[0]) == len(expected) + 1
 
 
+@pytest.mark.parametrize("family", ["janus", "emu3"], indirect=True)
+def test_another_familys_tokenizer_is_refused(family, tmp_path):
+    families.save_tokenizer(tmp_path, ["<s>", "<pad>", "</s>"], [])
+    with pytest.raises(ValueError, match="no boi_token, so it is not .* --tokenizer"):
+        outline_model(family.folder, tokenizer=tmp_path)
+
+
 def test_options_for_llamagen(family):
     with pytest.warns(UserWarning, match="text_encoder has no effect"):
         outline_model(family.folder, **family.options, text_encoder="t5")

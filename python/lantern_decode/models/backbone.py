@@ -75,6 +75,7 @@ class Backbone(ImageModel):
     """A family sets `architecture`, and its `__init__` keeps the parts of it that it needs."""
 
     architecture: str  # the class in transformers
+    special_tokens: tuple[str, ...] = ()  # the attributes that its tokenizer must have
 
     def __init__(self, backbone: Any, tokenizer: Any, *, codes: int, grid: Grid) -> None:
         config = backbone.config
@@ -118,9 +119,13 @@ class Backbone(ImageModel):
             _check_config(config)
             with weightless():
                 model = architecture(config)
-            wrapped = cls.wrap(model.requires_grad_(False), tokenizer, grid)
-            wrapped.prompt_ids("")  # fails if the tokenizer lacks the family's special tokens
-        return wrapped
+            for token in cls.special_tokens:
+                if getattr(tokenizer, token, None) is None:
+                    raise BadValue(
+                        f"its tokenizer has no {token}, so it is not {cls.__name__}'s; name the "
+                        "right one with --tokenizer"
+                    )
+            return cls.wrap(model.requires_grad_(False), tokenizer, grid)
 
     @classmethod
     def load(

@@ -11,6 +11,7 @@ from .shared_vocabulary import SharedVocabulary
 
 class Emu3(SharedVocabulary):
     architecture = "Emu3ForConditionalGeneration"
+    special_tokens = ("bos_token", "boi_token", "image_wrapper_token", "eof_token", "eoi_token")
     cfg_scale = 3.0
     top_k = 2048
     vqmodel: Any

@@ -30,6 +30,7 @@ class _Network(nn.Module):
 
 class Janus(Backbone):
     architecture = "JanusForConditionalGeneration"
+    special_tokens = ("bos_token", "boi_token")
     cfg_scale = 5.0
     strips_prompts = True  # as its authors do. Run folders of formats 1 and 2 were drawn without.
     table: Tensor  # [codes,width]

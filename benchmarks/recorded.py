@@ -1,6 +1,7 @@
 """Requests from a trained model: four recorded trees of 59 nodes, with their logits.
 
-The model has 4,096 tokens. Each is split into four equal ones, to reach LlamaGen's 16,384.
+The model has 4,096 tokens. To reach LlamaGen's 16,384, each is split into four that share its
+probability at random, and a draft becomes the likeliest of its four.
 tests/data/upstream/README.md describes the recording.
 """
 
@@ -15,6 +16,7 @@ from workload import SETTINGS
 
 STEPS = Path(__file__).parents[1] / "tests/data/upstream/steps.safetensors"
 SPLIT = 4
+UNEVENNESS = 2.0  # the spread of the four's logits
 
 
 @functools.cache
@@ -22,9 +24,11 @@ def _trees(device):
     """bf16 logits [trees,2,N,V], conditional then unconditional; tokens and parents [trees,N]."""
     data = load_file(STEPS)
     logits = data["dynamic.hidden"].float() @ data["head"].float().T
-    logits = logits.bfloat16().repeat_interleave(SPLIT, -1)
+    noise = torch.randn(logits.shape[-1], SPLIT, generator=torch.Generator().manual_seed(0))
+    shares = (UNEVENNESS * noise).log_softmax(-1)
+    logits = (logits[..., None] + shares).flatten(-2).bfloat16()
     tokens = data["dynamic.tokens"].long()
-    tokens = torch.where(tokens >= 0, SPLIT * tokens, -1)
+    tokens = torch.where(tokens >= 0, SPLIT * tokens + shares.argmax(-1)[tokens], -1)
     return logits.to(device), tokens.to(device), data["dynamic.parents"].long().to(device)
 
 

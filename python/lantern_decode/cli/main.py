@@ -1,6 +1,7 @@
 """Parses the command line, and turns bad input into one line."""
 
 import argparse
+import gc
 import importlib.metadata
 import sys
 from collections.abc import Sequence
@@ -54,6 +55,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # the process is ours
+        gc.freeze()  # or each full collection, and the exit, walks all that torch imported
     args = parser().parse_args(arguments)
     try:
         with printing.to_the_terminal() as args.progress:

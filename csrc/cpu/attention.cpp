@@ -57,6 +57,26 @@ struct Task {
   }
 };
 
+// Prefetches entries evenly over some other work, from four places in turn: a core reads four
+// streams faster than one.
+struct Lookahead {
+  const char* const* addresses;
+  int count;
+  int64_t offset;  // from each address, in bytes
+  int64_t bytes;   // in an entry
+  int rows;        // the steps of work for each entry
+  int credit = 0;
+  int next = 0;
+
+  void advance(int steps) {
+    const int quarter = (count + 3) / 4;
+    for (credit += steps; credit >= rows && next < 4 * quarter; credit -= rows, ++next) {
+      const char* entry = addresses[std::min(next % 4 * quarter + next / 4, count - 1)] + offset;
+      for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(entry + byte, 0, 2);
+    }
+  }
+};
+
 // The keys or the values of a task, numbered from its first visible slot.
 class Entries {
  public:
@@ -95,12 +115,11 @@ class Entries {
     std::fill(run + count, run + kRun, run[count - 1]);
   }
 
-  // Starts reading up to kKeys entries from memory.
-  void prefetch(int64_t first) const {
-    const int64_t bytes = width_ * cache_.item_size();
-    for (int64_t i = first; i < std::min<int64_t>(first + kKeys, addresses_.size()); ++i)
-      for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(addresses_[i] + byte);
-    asm volatile("");  // or GCC takes this function to do nothing, and drops its calls
+  // Of the same slots, `heads` heads further on.
+  Lookahead lookahead(int64_t heads, int rows) const {
+    const int item = cache_.item_size();
+    const int count = cache_.stride(3) == 1 ? addresses_.size() : 0;
+    return {addresses_.data(), count, heads * cache_.stride(1) * item, width_ * item, rows};
   }
 
  private:
@@ -179,20 +198,23 @@ float exponentiate(float* scores, int count) {
 // Adds a run's weighted values to `sums`, from column `d` on, `wide` vectors at a time.
 template <int wide = 8>
 void add_values(const float* weights, const float* const* values, int count, int step, float* sums,
-                int64_t d = 0) {
+                Lookahead& ahead, int64_t d = 0) {
   for (; d + wide * kLanes <= step; d += wide * kLanes) {
     Floats run[wide] = {};
-    for (int i = 0; i < count; ++i) {
-      const float* const value = values[i] + d;
+    for (int first = 0; first < count; first += kKeys) {
+      if (d == 0) ahead.advance(kKeys);
+      for (int i = first; i < std::min(first + kKeys, count); ++i) {
+        const float* const value = values[i] + d;
 #pragma GCC unroll 8
-      for (int j = 0; j < wide; ++j)
-        run[j] = fma(splat(weights[i]), load(value + j * kLanes), run[j]);
+        for (int j = 0; j < wide; ++j)
+          run[j] = fma(splat(weights[i]), load(value + j * kLanes), run[j]);
+      }
     }
 #pragma GCC unroll 8
     for (int j = 0; j < wide; ++j)
       store(sums + d + j * kLanes, load(sums + d + j * kLanes) + run[j]);
   }
-  if constexpr (wide > 1) add_values<wide / 2>(weights, values, count, step, sums, d);
+  if constexpr (wide > 1) add_values<wide / 2>(weights, values, count, step, sums, ahead, d);
 }
 
 // One thread's scratch.
@@ -241,21 +263,20 @@ class Attender {
     if (scores_.size() < size_t(rows * apart)) scores_.resize(rows * apart);
     const auto scores = [&](int r) { return scores_.data() + r * apart; };
 
-    // The first row also reads ahead in the keys and the values: two streams are faster than one.
+    // The values come from memory while the keys are scored, and then the next head's keys do.
+    Lookahead ahead = values_.lookahead(0, rows);
     for_each_run(keys_, rows, [&](int r, int position, int count, const float* const* keys) {
       for (int i = 0; i < count; i += kKeys) {
-        if (r == 0) {
-          keys_.prefetch(position + i + kRun);
-          values_.prefetch(position + i);
-        }
+        ahead.advance(kKeys);
         score(queries_ + r * step_, keys + i, step_, scores(r) + position + i);
       }
     });
     float totals[kRows];
     for (int r = 0; r < rows; ++r) totals[r] = exponentiate(scores(r), views_[r].count);
     std::fill_n(sums_.data(), rows * step_, 0.0f);
+    ahead = keys_.lookahead(task.head + 1 < task.a.k.size(1), rows);
     for_each_run(values_, rows, [&](int r, int position, int count, const float* const* values) {
-      add_values(scores(r) + position, values, count, step_, sums_ + r * step_);
+      add_values(scores(r) + position, values, count, step_, sums_ + r * step_, ahead);
     });
     for (int r = 0; r < rows; ++r) {
       float* const sums = sums_ + r * step_;

@@ -57,78 +57,97 @@ struct Task {
   }
 };
 
-// Prefetches entries evenly over some other work, from four places in turn: a core reads four
-// streams faster than one.
-struct Lookahead {
-  const char* const* addresses;
-  int count;
-  int64_t offset;  // from each address, in bytes
-  int64_t bytes;   // in an entry
-  int rows;        // the steps of work for each entry
-  int credit = 0;
-  int next = 0;
+// Brings the next task's keys and values into the CPU's cache, evenly over this task's arithmetic.
+// It reads the halves of both at once: a core reads four streams half again as fast as one.
+class Lookahead {
+ public:
+  Lookahead() = default;
 
-  void advance(int steps) {
-    const int quarter = (count + 3) / 4;
-    for (credit += steps; credit >= rows && next < 4 * quarter; credit -= rows, ++next) {
-      const char* entry = addresses[std::min(next % 4 * quarter + next / 4, count - 1)] + offset;
-      for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(entry + byte, 0, 2);
-    }
+  // `keys` is how many keys and values this task's rows go through in all.
+  Lookahead(const Task& next, int64_t keys) {
+    const TreeAttention& a = next.a;
+    const auto dense = [&](const Tensor& x) { return x.stride(3) == 1 && x.stride(2) == a.width; };
+    if (next.first || a.pages || !dense(a.k) || !dense(a.v) || !next.fits()) return;
+    const int64_t slots = next.root + a.nodes - next.start;
+    if (slots <= 0) return;
+    keys_ = a.k.address(next.request, next.head, next.start);
+    values_ = a.v.address(next.request, next.head, next.start);
+    half_ = slots * a.width * a.k.item_size() / 2;
+    pace_ = half_ * kKeys / keys + 1;
   }
+
+  // After every kKeys keys or values.
+  void advance() {
+    due_ = std::min(due_ + pace_, half_);
+    int64_t done = done_;
+    for (; done < due_; done += 64) {
+      for (const char* line : {keys_, keys_ + half_, values_, values_ + half_}) {
+        __builtin_prefetch(line + done + 512);
+        // A CPU drops the prefetches that come faster than memory answers. A read waits instead.
+        (void)*static_cast<const volatile char*>(line + done);
+      }
+    }
+    done_ = done;
+  }
+
+ private:
+  const char* keys_ = nullptr;
+  const char* values_ = nullptr;
+  // In bytes of one stream.
+  int64_t half_ = 0;
+  int64_t pace_ = 0;
+  int64_t due_ = 0;
+  int64_t done_ = 0;
 };
 
-// The keys or the values of a task, numbered from its first visible slot.
+// Up to kRun keys or values as fp32, padded with zeros to whole vectors. There is room to read up
+// to a multiple of kKeys.
+struct Run {
+  const float* first;
+  int64_t step;
+};
+
+// A cache of keys or values. A task's entries are numbered from its slot `start`.
 class Entries {
  public:
-  explicit Entries(const Tensor& cache)
+  Entries(const Tensor& cache, const Tensor& pages)
       : cache_(cache),
         width_(cache.size(3)),
         step_(round_up(width_)),
-        in_place_(cache.dtype == kFloat32 && cache.stride(3) == 1 && width_ == step_),
-        copies_(in_place_ ? 0 : kRun * step_) {
-    if (!in_place_) std::fill_n(copies_.data(), kRun * step_, 0.0f);
+        // Slots that are far apart would crowd a few sets of the CPU's cache.
+        in_place_(cache.dtype == kFloat32 && !pages && cache.stride(3) == 1 && width_ == step_ &&
+                  cache.stride(2) <= kMaxWidth),
+        copies_(kRun * step_) {
+    std::fill_n(copies_.data(), kRun * step_, 0.0f);
   }
 
-  void locate(const Task& task, int64_t slot, int count) {
-    addresses_.resize(count);
+  // Entries `first` to `first` + `count` - 1, then the `more` that `others` lists. The result holds
+  // until the next call.
+  Run fetch(const Task& task, int64_t first, int count, const int* others = nullptr,
+            int more = 0) const {
+    if (in_place_ && !more && count % kKeys == 0)
+      return {cache_.pointer<float>(task.request, task.head, task.start + first), cache_.stride(2)};
+    const char* entries[kRun];
+    const char* const origin = cache_.address(0, task.head);
     const Slots slots(cache_, task.a.pages, task.request);
-    slots.locate(cache_.address(0, task.head), slot, count, addresses_.data());
-  }
-
-  // Points `run` at `count` entries as fp32, padded with zeros to whole vectors. Entry i is number
-  // `index(i)`. The pointers hold until the next call, and the last repeats up to kRun.
-  template <class Index>
-  void fetch(const Index& index, int count, const float** run) const {
-    if (in_place_) {
-      for (int i = 0; i < count; ++i) run[i] = reinterpret_cast<const float*>(addresses_[index(i)]);
-    } else {
-      with_float_type(cache_.dtype, [&](auto type) {
-        const int64_t stride = cache_.stride(3);
-        const int64_t width = width_;
-        for (int i = 0; i < count; ++i) {
-          const auto* entry = reinterpret_cast<const decltype(type)*>(addresses_[index(i)]);
-          convert(copies_ + i * step_, 1, entry, stride, width);
-          run[i] = copies_ + i * step_;
-        }
-      });
-    }
-    std::fill(run + count, run + kRun, run[count - 1]);
-  }
-
-  // Of the same slots, `heads` heads further on.
-  Lookahead lookahead(int64_t heads, int rows) const {
-    const int item = cache_.item_size();
-    const int count = cache_.stride(3) == 1 ? addresses_.size() : 0;
-    return {addresses_.data(), count, heads * cache_.stride(1) * item, width_ * item, rows};
+    slots.locate(origin, task.start + first, count, entries);
+    for (int i = 0; i < more; ++i)
+      entries[count + i] = origin + slots.offset(task.start + others[i]);
+    with_float_type(cache_.dtype, [&, stride = cache_.stride(3), width = width_, step = step_,
+                                   to = copies_.data()](auto type) {
+      for (int i = 0; i < count + more; ++i)
+        convert(to + i * step, 1, reinterpret_cast<const decltype(type)*>(entries[i]), stride,
+                width);
+    });
+    return {copies_, step_};
   }
 
  private:
   const Tensor& cache_;
-  const int width_;
-  const int step_;
+  const int64_t width_;
+  const int64_t step_;
   const bool in_place_;
   const Buffer<float> copies_;
-  std::vector<const char*> addresses_;
 };
 
 // The entries that a row sees, by position. The first `unbroken` are entries 0, 1, 2, ...
@@ -161,20 +180,17 @@ struct View {
     ++count;
   }
 
-  int entry(int position) const {
-    return position < unbroken ? position : rest[position - unbroken];
-  }
-
   // Its positions before this are in runs that it shares with other rows.
   int shared() const { return unbroken == count ? count : unbroken / kRun * kRun; }
 };
 
 // The dot products of a query with kKeys keys.
-inline void score(const float* query, const float* const* keys, int step, float* out) {
+inline void score(const float* query, Run keys, int step, float* out) {
   Floats dots[kKeys] = {};
-  for (int64_t d = 0; d < step; d += kLanes) {
+  for (const float* end = query + step; query < end; query += kLanes, keys.first += kLanes) {
 #pragma GCC unroll 8
-    for (int i = 0; i < kKeys; ++i) dots[i] = fma(load(query + d), load(keys[i] + d), dots[i]);
+    for (int i = 0; i < kKeys; ++i)
+      dots[i] = fma(load(query), load(keys.first + i * keys.step), dots[i]);
   }
 #pragma GCC unroll 2
   for (int i = 0; i < kKeys; i += 4) store_totals(out + i, dots + i);
@@ -197,18 +213,16 @@ float exponentiate(float* scores, int count) {
 
 // Adds a run's weighted values to `sums`, from column `d` on, `wide` vectors at a time.
 template <int wide = 8>
-void add_values(const float* weights, const float* const* values, int count, int step, float* sums,
-                Lookahead& ahead, int64_t d = 0) {
+void add_values(const float* weights, Run values, int count, int step, float* sums,
+                Lookahead& ahead, int d = 0) {
   for (; d + wide * kLanes <= step; d += wide * kLanes) {
     Floats run[wide] = {};
-    for (int first = 0; first < count; first += kKeys) {
-      if (d == 0) ahead.advance(kKeys);
-      for (int i = first; i < std::min(first + kKeys, count); ++i) {
-        const float* const value = values[i] + d;
+    const float* value = values.first + d;
+    for (int i = 0; i < count; ++i, value += values.step) {
+      if (d == 0 && i % kKeys == 0) ahead.advance();
 #pragma GCC unroll 8
-        for (int j = 0; j < wide; ++j)
-          run[j] = fma(splat(weights[i]), load(value + j * kLanes), run[j]);
-      }
+      for (int j = 0; j < wide; ++j)
+        run[j] = fma(splat(weights[i]), load(value + j * kLanes), run[j]);
     }
 #pragma GCC unroll 8
     for (int j = 0; j < wide; ++j)
@@ -223,35 +237,33 @@ class Attender {
   explicit Attender(const TreeAttention& a)
       : width_(a.width),
         step_(round_up(width_)),
-        keys_(a.k),
-        values_(a.v),
+        keys_(a.k, a.pages),
+        values_(a.v, a.pages),
         queries_(kRows * step_),
         sums_(kRows * step_) {}
 
-  void run(Task task) {
+  // `next` may be null.
+  void run(Task task, const Task* next) {
     // A node before `start` sees itself alone, and no other node may touch its slot.
     const bool fits = task.fits();
     for (; task.rows && (!fits || task.root + task.node(0) < task.start);
          ++task.first, --task.rows) {
       const int64_t slot = fits ? task.root + task.node(0) : 0;
-      const float* value[kRun] = {sums_};
+      const float* value = sums_;
       if (fits && task.slots.mapped(slot, slot + 1)) {
-        values_.locate(task, slot, 1);
-        values_.fetch([](int) { return 0; }, 1, value);
+        value = values_.fetch(task, slot - task.start, 1).first;
       } else {
         std::fill_n(sums_.data(), width_, kNaN);
       }
-      task.out(0).write(value[0], width_);
+      task.out(0).write(value, width_);
     }
-    if (task.rows) attend(task);
+    if (task.rows) attend(task, next);
   }
 
  private:
-  void attend(const Task& task) {
+  void attend(const Task& task, const Task* next) {
     const int rows = task.rows;
     const int entries = task.root + task.node(rows - 1) + 1 - task.start;
-    keys_.locate(task, task.start, entries);
-    values_.locate(task, task.start, entries);
     for (int r = 0; r < rows; ++r) {
       float* const query = queries_ + r * step_;
       store(query + step_ - kLanes, Floats{});
@@ -263,19 +275,17 @@ class Attender {
     if (scores_.size() < size_t(rows * apart)) scores_.resize(rows * apart);
     const auto scores = [&](int r) { return scores_.data() + r * apart; };
 
-    // The values come from memory while the keys are scored, and then the next head's keys do.
-    Lookahead ahead = values_.lookahead(0, rows);
-    for_each_run(keys_, rows, [&](int r, int position, int count, const float* const* keys) {
-      for (int i = 0; i < count; i += kKeys) {
-        ahead.advance(kKeys);
-        score(queries_ + r * step_, keys + i, step_, scores(r) + position + i);
+    Lookahead ahead = next ? Lookahead(*next, int64_t{2} * rows * entries) : Lookahead();
+    for_each_run(task, keys_, [&](int r, int position, int count, Run keys) {
+      for (int i = 0; i < count; i += kKeys, keys.first += kKeys * keys.step) {
+        ahead.advance();
+        score(queries_ + r * step_, keys, step_, scores(r) + position + i);
       }
     });
     float totals[kRows];
     for (int r = 0; r < rows; ++r) totals[r] = exponentiate(scores(r), views_[r].count);
     std::fill_n(sums_.data(), rows * step_, 0.0f);
-    ahead = keys_.lookahead(task.head + 1 < task.a.k.size(1), rows);
-    for_each_run(values_, rows, [&](int r, int position, int count, const float* const* values) {
+    for_each_run(task, values_, [&](int r, int position, int count, Run values) {
       add_values(scores(r) + position, values, count, step_, sums_ + r * step_, ahead);
     });
     for (int r = 0; r < rows; ++r) {
@@ -287,12 +297,12 @@ class Attender {
 
   // Calls `body(row, position, count, entries)` for each run of each row, a row's runs in order.
   template <class Body>
-  void for_each_run(const Entries& entries, int rows, const Body& body) const {
-    const float* run[kRun];
+  void for_each_run(const Task& task, const Entries& entries, const Body& body) const {
+    const int rows = task.rows;
     int longest = 0;
     for (int r = 0; r < rows; ++r) longest = std::max(longest, views_[r].shared());
     for (int position = 0; position < longest; position += kRun) {
-      entries.fetch([=](int i) { return position + i; }, std::min(kRun, longest - position), run);
+      const Run run = entries.fetch(task, position, std::min(kRun, longest - position));
       for (int r = 0; r < rows; ++r) {
         const int count = std::min(kRun, views_[r].shared() - position);
         if (count > 0) body(r, position, count, run);
@@ -302,8 +312,9 @@ class Attender {
       const View& view = views_[r];
       for (int position = view.shared(); position < view.count; position += kRun) {
         const int count = std::min(kRun, view.count - position);
-        entries.fetch([&](int i) { return view.entry(position + i); }, count, run);
-        body(r, position, count, run);
+        const int unbroken = std::max(view.unbroken - position, 0);
+        const int* others = view.rest + (position + unbroken - view.unbroken);
+        body(r, position, count, entries.fetch(task, position, unbroken, others, count - unbroken));
       }
     }
   }
@@ -327,11 +338,16 @@ void tree_attention(const TreeAttention& a) {
   const int64_t work = slots * a.width * (1 + std::min<int64_t>(rows, kRows)) / 8;
   parallel_for(a.q.size(0) * heads * parts, work, [&](int64_t begin, int64_t end) {
     Attender attender(a);
-    for (int64_t at = begin; at < end; ++at) {
+    const auto task = [&](int64_t at) {
       const int64_t first = at % parts * kRows;
       const int count = std::min<int64_t>(kRows, rows - first);
-      attender.run({a, at / parts / heads, at / parts % heads, first, count});
+      return Task{a, at / parts / heads, at / parts % heads, first, count};
+    };
+    for (int64_t at = begin; at + 1 < end; ++at) {
+      const Task next = task(at + 1);
+      attender.run(task(at), &next);
     }
+    attender.run(task(end - 1), nullptr);
   });
 }
 

@@ -19,9 +19,11 @@ void for_each_row(const Tensor& x, const Body& body) {
 }
 
 struct AddNorm : Named {
-  Tensor x = get("x"), normed = get("normed");          // [...,width]
-  Tensor change = get("change"), total = get("total");  // the same, or both None
-  Tensor weight = get("weight");                        // [width]
+  Tensor x = get("x");  // [...,width]
+  Tensor normed = get("normed");
+  Tensor change = get("change");  // or None, and then so is `total`
+  Tensor total = get("total");
+  Tensor weight = get("weight");  // [width]
   float eps = real("eps");
 };
 
@@ -62,7 +64,8 @@ void swiglu(const SwiGlu& a) {
     const T* x = a.x.pointer<T>() + 2 * row * inner;
     T* out = a.out.pointer<T>() + row * inner;
     for (int64_t i = 0, left = inner; left > 0; i += kLanes, left -= kLanes) {
-      const Floats gate = load_some(x + i, left), up = load_some(x + inner + i, left);
+      const Floats gate = load_some(x + i, left);
+      const Floats up = load_some(x + inner + i, left);
       store_some(out + i, gate / (1.0f + exp(-gate)) * up, left);
     }
   });

@@ -25,7 +25,9 @@ constexpr int kLine = 64;           // bytes
 
 // A panel is the columns whose weights stay in the cache while the tiles pass. It takes a run of
 // them from each quarter of the matrix: a core reads four streams half again as fast as one.
-constexpr int kStreams = 4, kRun = 8, kPanel = kStreams * kRun;
+constexpr int kStreams = 4;
+constexpr int kRun = 8;
+constexpr int kPanel = kStreams * kRun;
 
 // A tile's columns. It takes eight sums to hide the latency of `fma`, and there are 16 or 32
 // registers.
@@ -49,7 +51,8 @@ inline Floats load_half(const T* step, int half) {
 // A tile prefetches from each stream in turn, once for each line of weights that it reads. It
 // starts `lead` bytes into the panel's runs, and goes `pace` bytes at a time.
 struct Prefetch {
-  int64_t lead, pace;
+  int64_t lead;
+  int64_t pace;
 };
 
 template <class T>
@@ -60,7 +63,8 @@ struct Panel {
   // `x` is [steps,2,rows] vectors, and `out` [rows,kPanel].
   template <int rows>
   [[gnu::noinline]] void multiply_tile(const Floats* x, float* out, Prefetch prefetch) const {
-    constexpr int wide = tile_columns(rows), lines = (wide * kStep * sizeof(T) + kLine - 1) / kLine;
+    constexpr int wide = tile_columns(rows);
+    constexpr int lines = (wide * kStep * sizeof(T) + kLine - 1) / kLine;
     const int64_t end = width;
     std::array<uintptr_t, kStreams> ahead;
     for (int s = 0; s < kStreams; ++s) ahead[s] = uintptr_t(columns[s * kRun]) + prefetch.lead;
@@ -123,7 +127,8 @@ void interleave(const T* x, int rows, int64_t width, Floats* to) {
       T end[kStep];
       const T* step = x + r * width + k;
       if (k + kStep > width) step = pad(step, width - k, end);
-      to[r] = load_half(step, 0), to[rows + r] = load_half(step, 1);
+      to[r] = load_half(step, 0);
+      to[rows + r] = load_half(step, 1);
     }
   }
 }
@@ -145,8 +150,11 @@ void store_runs(const float* sums, const float* bias, T* row, int64_t first, int
 
 template <class T, class Out>
 void multiply_block(const Linear& a, const T* x, int rows, Out* out) {
-  const int64_t columns = a.weight.size(0), width = a.weight.size(1), stride = a.weight.stride(0);
-  const int64_t padded = round_up(width, kStep), vectors = padded / kLanes;
+  const int64_t columns = a.weight.size(0);
+  const int64_t width = a.weight.size(1);
+  const int64_t stride = a.weight.stride(0);
+  const int64_t padded = round_up(width, kStep);
+  const int64_t vectors = padded / kLanes;
   const int tiles = (rows + kRows - 1) / kRows;
   const auto height = [&](int row) { return std::min(kRows, rows - row); };
 
@@ -158,7 +166,8 @@ void multiply_block(const Linear& a, const T* x, int rows, Out* out) {
 
   // One tile prefetches just ahead of itself. Several share out the next panel, so that its
   // reading overlaps all of their arithmetic.
-  const int64_t column_bytes = stride * sizeof(T), share = kRun * column_bytes / tiles;
+  const int64_t column_bytes = stride * sizeof(T);
+  const int64_t share = kRun * column_bytes / tiles;
   const int64_t lead = tiles > 1 ? kRun * column_bytes : 8 * kLine;
   const int64_t pace = (kLine + tiles - 1) / tiles;
 
@@ -167,7 +176,8 @@ void multiply_block(const Linear& a, const T* x, int rows, Out* out) {
     const Buffer<T> copies(padded == width ? 0 : kPanel * padded);
     for (int64_t first = begin * kRun; first < end * kRun; first += kRun) {
       Panel<T> panel{{}, padded};
-      float bias[kPanel] = {}, sums[kRows * kPanel];
+      float bias[kPanel] = {};
+      float sums[kRows * kPanel];
       for (int i = 0; i < kPanel; ++i) {  // the last column stands in for those past the end
         const int64_t column = std::min(i / kRun * quarter + first + i % kRun, columns - 1);
         const T* weights = a.weight.pointer<T>() + column * stride;
@@ -185,7 +195,8 @@ void multiply_block(const Linear& a, const T* x, int rows, Out* out) {
 }
 
 void linear(const Linear& a) {
-  const int64_t columns = a.weight.size(0), width = a.weight.size(1);
+  const int64_t columns = a.weight.size(0);
+  const int64_t width = a.weight.size(1);
   int64_t rows = 1;
   for (int dim = 0; dim < a.x.ndim - 1; ++dim) rows *= a.x.size(dim);
   with_float_type(a.x.dtype, [&](auto type) {

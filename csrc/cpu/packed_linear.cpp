@@ -15,14 +15,19 @@ struct PackedLinear : Named {
   Tensor out = get("out");        // [...,N], contiguous
 };
 
-constexpr int kTileRows = 6;            // their sums and operands fill 16 registers
-constexpr int kPair = 2 * kPanel;       // outputs whose weights stay in the cache while tiles pass
-constexpr int kBlockBytes = 192 << 10;  // of inputs, for one pass over the weights
-constexpr int kLead = 8 * kLine;        // how far ahead a lone tile prefetches in each stream
+constexpr int kTileRows = 6;                // their sums and operands fill 16 registers
+constexpr int kBlockRows = 16 * kTileRows;  // at most, in one pass over the weights
+constexpr int kBlockBytes = 192 << 10;      // of those rows, unless that leaves too few
+constexpr int kPair = 2 * kPanel;           // outputs that are finished together
+constexpr int kChunk = 32;        // groups that stay in the first cache while the tiles take turns
+constexpr int kLead = 8 * kLine;  // how far ahead a lone tile prefetches in each stream
 
 // What the activations become, for weights of type T.
 template <class T>
 using Input = std::conditional_t<std::is_same_v<T, int16_t>, int16_t, float>;
+
+template <class T>
+using Sum = std::conditional_t<std::is_same_v<T, int16_t>, int32_t, float>;
 
 // Adds the products of each lane's two int16s with the two at `pair`.
 inline Ints add_pairs(Ints sums, Ints weights, Ints pair) {
@@ -55,38 +60,44 @@ inline Floats load_input(const char* words, int second) {
   }
 }
 
-// Two panels, and the prefetching that overlaps their arithmetic.
-struct Pair {
+// Some groups of a pair of panels, and the prefetching that overlaps their arithmetic.
+struct Chunk {
   const char* first;  // in stream 0
   int64_t groups;
+  int64_t panel_bytes;
   int64_t stream_bytes;
   uintptr_t ahead;  // the next address to prefetch, in stream 0
-  int64_t pace;     // how far that moves for each line that a tile reads
+  int64_t pace;     // how far that moves for each group that a tile reads
 };
 
-// Sums `wide` vectors of outputs, from output `column` of the pair, into `out` [rows,kPair]. `x` is
+// Adds to `wide` vectors of each row of `out` [rows,kPair], from `column` on. `x` is
 // [groups,rows,kGroup].
 template <class T, int rows, int wide>
-[[gnu::noinline]] void multiply_tile(Pair& pair, int column, const Input<T>* x, float* out) {
+[[gnu::noinline]] void multiply_tile(Chunk& chunk, int column, const Input<T>* x, Sum<T>* out) {
   constexpr bool integers = std::is_same_v<T, int16_t>;
   constexpr int per_word = 4 / sizeof(T);
   constexpr int panels = (wide * kLanes + kPanel - 1) / kPanel;
-  const int64_t panel_bytes = pair.groups * kLine;
-  const int64_t stream_bytes = pair.stream_bytes;
-  const int64_t pace = pair.pace;
+  const int64_t panel_bytes = chunk.panel_bytes;
+  const int64_t stream_bytes = chunk.stream_bytes;
+  const int64_t pace = chunk.pace;
   const auto offset = [=](int output) {
     return output / kPanel * panel_bytes + output % kPanel * 4;
   };
-  const char* line = pair.first + offset(column);
-  uintptr_t ahead = pair.ahead;
+  const char* line = chunk.first + offset(column);
+  uintptr_t ahead = chunk.ahead;
 
-  std::conditional_t<integers, Ints, Floats> sums[rows][wide] = {};
-  for (const char* end = line + panel_bytes; line < end; line += kLine, x += rows * kGroup<T>) {
+  std::conditional_t<integers, Ints, Floats> sums[rows][wide];
+#pragma GCC unroll 12
+  for (int i = 0; i < rows * wide; ++i)
+    sums[i / wide][i % wide] = load(out + i / wide * kPair + column + i % wide * kLanes);
+  for (const char* end = line + chunk.groups * kLine; line < end;
+       line += kLine, x += rows * kGroup<T>) {
 #pragma GCC unroll 4
     for (int stream = 0; stream < kStreams; ++stream) {
 #pragma GCC unroll 2
       for (int panel = 0; panel < panels; ++panel)
-        __builtin_prefetch(reinterpret_cast<void*>(ahead + stream * stream_bytes + panel * pace));
+        __builtin_prefetch(
+            reinterpret_cast<void*>(ahead + stream * stream_bytes + panel * panel_bytes));
       const char* const words = line + stream * stream_bytes;
       if constexpr (integers) {
         Ints weights[wide];
@@ -117,14 +128,13 @@ template <class T, int rows, int wide>
         }
       }
     }
-    ahead += panels * pace;
+    ahead += pace;
   }
-  pair.ahead = ahead;
+  chunk.ahead = ahead;
 #pragma GCC unroll 6
   for (int r = 0; r < rows; ++r) {
 #pragma GCC unroll 4
-    for (int j = 0; j < wide; ++j)
-      store(out + r * kPair + column + j * kLanes, __builtin_convertvector(sums[r][j], Floats));
+    for (int j = 0; j < wide; ++j) store(out + r * kPair + column + j * kLanes, sums[r][j]);
   }
 }
 
@@ -136,13 +146,11 @@ constexpr int tile_vectors(int rows) {
 }
 
 template <class T, int most = kTileRows>
-void multiply_pair(Pair& pair, int rows, const Input<T>* x, float* out) {
+void multiply_rows(int rows, Chunk& chunk, int column, const Input<T>* x, Sum<T>* out) {
   if constexpr (most > 1) {
-    if (rows < most) return multiply_pair<T, most - 1>(pair, rows, x, out);
+    if (rows < most) return multiply_rows<T, most - 1>(rows, chunk, column, x, out);
   }
-  constexpr int wide = tile_vectors<T>(most);
-  for (int column = 0; column < kPair; column += wide * kLanes)
-    multiply_tile<T, most, wide>(pair, column, x, out);
+  multiply_tile<T, most, tile_vectors<T>(most)>(chunk, column, x, out);
 }
 
 // Rows that share one pass over the weights, split evenly among tiles.
@@ -157,39 +165,45 @@ class Block {
         groups_(a.panels.size(2)),
         inputs_(rows * groups_ * kGroup<T>),
         scales_(rows) {
+    for (int tile = 0; tile <= tiles_; ++tile) tops_[tile] = rows * tile / tiles_;
     parallel_for(tiles_, groups_ * kGroup<T>, [&](int64_t begin, int64_t end) {
       for (int tile = begin; tile < end; ++tile) prepare(tile);
     });
   }
 
-  void multiply(int64_t begin, int64_t end) const {
-    const int64_t pair_bytes = 2 * groups_ * kLine;  // in one stream
-    const int outputs = tile_vectors<T>(rows_ / tiles_) * kLanes;
-    const int visits = tiles_ * std::max(kPanel / outputs, 1);  // to each line
-    // A lone tile that reads lines in order prefetches just ahead of itself. Otherwise the tiles
-    // share out the next pair.
-    const int64_t lead = visits == 1 && outputs == kPanel ? kLead : pair_bytes;
-    for (int64_t index = begin; index < end; ++index) {
-      const char* const first = a_.panels.data + index * pair_bytes;
-      const bool idle = lead == pair_bytes && index + 1 == end;
-      Pair pair{first, groups_, a_.panels.size(1) * groups_ * kLine,
-                reinterpret_cast<uintptr_t>(first) + (idle ? 0 : lead),
-                idle ? 0 : (kLine + visits - 1) / visits};
-      for (int64_t column = index * kPair; a_.scales && column < (index + 1) * kPair;
-           column += kPanel)
-        __builtin_prefetch(a_.scales.address(column));
-      for (int tile = 0; tile < tiles_; ++tile) {
-        alignas(kLine) float sums[kTileRows * kPair];
-        multiply_pair<T>(pair, height(tile), inputs(tile), sums);
-        finish(sums, tile, index * kPair);
+  void multiply(int64_t pair) const {
+    const int outputs = tile_vectors<T>(height(0)) * kLanes;  // a tile's, and the same for all
+    const int span = std::max(outputs, kPanel);
+    const int visits = tiles_ * (span / outputs);  // to each line
+    const int64_t step = visits == 1 ? groups_ : kChunk;
+    const int64_t panel_bytes = groups_ * kLine;
+    Chunk chunk{
+        nullptr, 0, panel_bytes, a_.panels.size(1) * panel_bytes, 0, (kLine + visits - 1) / visits};
+    alignas(kLine) Sum<T> sums[kBlockRows * kPair];
+    std::fill_n(sums, rows_ * kPair, 0);
+    for (int first = 0; first < kPair; first += span) {
+      if (a_.scales) __builtin_prefetch(a_.scales.address(pair * kPair + first));
+      for (int64_t group = 0; group < groups_; group += step) {
+        chunk.first = a_.panels.data + 2 * pair * panel_bytes + group * kLine;
+        chunk.groups = std::min(step, groups_ - group);
+        // A lone tile prefetches just ahead of itself. Several share out the next chunk.
+        int64_t lead = visits == 1 ? kLead : std::min<int64_t>(kChunk, groups_) * kLine;
+        if (visits > 1 && span == kPair && group + step >= groups_) lead += panel_bytes;
+        chunk.ahead =
+            reinterpret_cast<uintptr_t>(chunk.first) + first / kPanel * panel_bytes + lead;
+        for (int tile = 0; tile < tiles_; ++tile) {
+          const Input<T>* x = inputs(tile) + group * height(tile) * kGroup<T>;
+          for (int column = first; column < first + span; column += outputs)
+            multiply_rows<T>(height(tile), chunk, column, x, sums + tops_[tile] * kPair);
+        }
       }
     }
+    finish(sums, pair * kPair);
   }
 
  private:
-  int top(int tile) const { return rows_ * tile / tiles_; }
-  int height(int tile) const { return top(tile + 1) - top(tile); }
-  Input<T>* inputs(int tile) const { return inputs_ + top(tile) * groups_ * kGroup<T>; }
+  int height(int tile) const { return tops_[tile + 1] - tops_[tile]; }
+  Input<T>* inputs(int tile) const { return inputs_ + tops_[tile] * groups_ * kGroup<T>; }
 
   void prepare(int tile) {
     const int64_t width = a_.x.size(-1);
@@ -200,12 +214,12 @@ class Block {
     std::fill(floats + width, floats + padded, 0.0f);
     for (int r = 0; r < rows; ++r) {
       with_float_type(a_.x.dtype, [&](auto type) {
-        const auto* x = a_.x.pointer<decltype(type)>() + (first_ + top(tile) + r) * width;
+        const auto* x = a_.x.pointer<decltype(type)>() + (first_ + tops_[tile] + r) * width;
         convert(floats.data(), 1, x, 1, width);
       });
       const Input<T>* from;
       if constexpr (std::is_same_v<T, int16_t>) {
-        scales_[top(tile) + r] = quantize(floats, width, kActivationNorm, integers);
+        scales_[tops_[tile] + r] = quantize(floats, width, kActivationNorm, integers);
         from = integers;
       } else {
         from = floats;
@@ -216,24 +230,21 @@ class Block {
     }
   }
 
-  // Scales a tile's sums, adds the bias, and writes the outputs from `column` on.
-  void finish(const float* sums, int tile, int64_t column) const {
+  // Scales `sums` [rows,kPair], adds the bias, and writes the outputs from `column` on.
+  void finish(const Sum<T>* sums, int64_t column) const {
     const int64_t outputs = a_.out.size(-1);
     const int count = std::min<int64_t>(kPair, outputs - column);
-    const int first = top(tile);
-    const int rows = height(tile);
-    float scales[kPair] = {};
     float bias[kPair] = {};
-    if (a_.scales) a_.scales.read(scales, count, column);
     if (a_.bias) a_.bias.read(bias, count, column);
     with_float_type(a_.out.dtype, [&](auto type) {
-      auto* out = a_.out.pointer<decltype(type)>() + (first_ + first) * outputs + column;
-      for (int r = 0; r < rows; ++r, out += outputs) {
-        for (int i = 0; i < count; i += kLanes) {
-          Floats sum = load(sums + r * kPair + i);
-          if constexpr (std::is_same_v<T, int16_t>)
-            sum = sum * load(scales + i) * scales_[first + r];
-          store_some(out + i, sum + load(bias + i), count - i);
+      for (int i = 0; i < count; i += kLanes) {
+        auto* out = a_.out.pointer<decltype(type)>() + first_ * outputs + column + i;
+        Floats scales = {};
+        if (a_.scales) scales = load_some(a_.scales.pointer<float>() + column + i, count - i);
+        for (int r = 0; r < rows_; ++r) {
+          Floats sum = __builtin_convertvector(load(sums + r * kPair + i), Floats);
+          if constexpr (std::is_same_v<T, int16_t>) sum = sum * scales * scales_[r];
+          store_some(out + r * outputs, sum + load(bias + i), count - i);
         }
       }
     });
@@ -244,8 +255,9 @@ class Block {
   const int rows_;
   const int tiles_;
   const int64_t groups_;
-  const Buffer<Input<T>> inputs_;  // for each tile, [groups,its rows,kGroup]
-  const Buffer<float> scales_;     // [rows]
+  int tops_[kBlockRows / kTileRows + 1];  // each tile's first row
+  const Buffer<Input<T>> inputs_;         // for each tile, [groups,its rows,kGroup]
+  const Buffer<float> scales_;            // [rows]
 };
 
 void packed_linear(const PackedLinear& a) {
@@ -255,15 +267,17 @@ void packed_linear(const PackedLinear& a) {
   for (int dim = 0; dim < a.x.ndim - 1; ++dim) rows *= a.x.size(dim);
   with_packed_type(a.panels.dtype, [&](auto type) {
     using T = decltype(type);
-    const int64_t fitting = kBlockBytes / (width * sizeof(Input<T>) + 1) / kTileRows;
-    const int64_t most = kTileRows * std::clamp<int64_t>(fitting, 6, 16);
+    const int64_t fitting = kBlockBytes / (width * sizeof(Input<T>) + 1);
+    const int64_t most = std::clamp<int64_t>(fitting, 6 * kTileRows, kBlockRows);
     const int64_t blocks = (rows + most - 1) / most;
     for (int64_t i = 0; i < blocks; ++i) {
       const int64_t first = rows * i / blocks;
       const int count = rows * (i + 1) / blocks - first;
       const Block<T> block(a, first, count);
       parallel_for(a.panels.size(1) / 2, kPair * width * (count + 4) / 16,
-                   [&](int64_t begin, int64_t end) { block.multiply(begin, end); });
+                   [&](int64_t begin, int64_t end) {
+                     for (int64_t pair = begin; pair < end; ++pair) block.multiply(pair);
+                   });
     }
   });
 }

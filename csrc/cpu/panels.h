@@ -43,7 +43,8 @@ inline bool is_packed(const Tensor& panels, const Tensor& scales, int64_t output
     if (shape[dim] > 1 && outputs && inputs && panels.stride(dim) != stride) return false;
   }
   if (panels.dtype != kInt16) return !scales;
-  return scales.ndim == 1 && scales.dtype == kFloat32 && scales.size(0) == outputs;
+  return scales.ndim == 1 && scales.dtype == kFloat32 && scales.size(0) == outputs &&
+         (outputs < 2 || scales.stride(0) == 1);
 }
 
 // No input can overflow a sum of int16 products:

@@ -10,16 +10,19 @@ constexpr int kMaxWidth = 256;
 constexpr float kHeadNormEps = 1e-5f;
 
 struct RotateAndStore : Named {
-  Tensor qkv = get("qkv");                          // [R,M,(H+2*Hkv)*D]
-  Tensor q = get("q");                              // [R,H,M,D]
-  Tensor cache = get("cache")[integer("layer")];    // [2,R,Hkv,S,D]
-  Tensor root = get("root"), shift = get("shift");  // [R]; no root is slot 0
-  Tensor depth = get("depth");                      // [N], [R,N], or None for a chain
-  Tensor rates = get("rates");                      // [D/2]
+  Tensor qkv = get("qkv");                        // [R,M,(H+2*Hkv)*D]
+  Tensor q = get("q");                            // [R,H,M,D]
+  Tensor cache = get("cache")[integer("layer")];  // [2,R,Hkv,S,D]
+  Tensor root = get("root");                      // [R], or None for slot 0
+  Tensor shift = get("shift");                    // [R]
+  Tensor depth = get("depth");                    // [N], [R,N], or None for a chain
+  Tensor rates = get("rates");                    // [D/2]
   float scale = real("scale");
   int64_t grid = integer("grid");
-  Tensor q_weight = get("q_weight"), q_bias = get("q_bias");  // [H,D] or None
-  Tensor k_weight = get("k_weight"), k_bias = get("k_bias");  // [Hkv,D] or None
+  Tensor q_weight = get("q_weight");  // [H,D] or None
+  Tensor q_bias = get("q_bias");
+  Tensor k_weight = get("k_weight");  // [Hkv,D] or None
+  Tensor k_bias = get("k_bias");
 };
 
 // One token's rotation, which all its heads share.
@@ -31,7 +34,8 @@ class Turn {
     const float column = a.grid ? position % a.grid : position;
     for (int j = 0; j < pairs_; ++j) {
       const float angle = (j < pairs_ / 2 ? row : column) * *a.rates.pointer<float>(j);
-      cos_[j] = std::cos(angle) * gain, sin_[j] = std::sin(angle) * gain;
+      cos_[j] = std::cos(angle) * gain;
+      sin_[j] = std::sin(angle) * gain;
     }
   }
 
@@ -41,18 +45,22 @@ class Turn {
   template <int step>
   void turn(float* first, float* second) const {
     for (int j = 0; j < pairs_; ++j) {
-      const float a = first[j * step], b = second[j * step];
-      first[j * step] = a * cos_[j] - b * sin_[j], second[j * step] = b * cos_[j] + a * sin_[j];
+      const float a = first[j * step];
+      const float b = second[j * step];
+      first[j * step] = a * cos_[j] - b * sin_[j];
+      second[j * step] = b * cos_[j] + a * sin_[j];
     }
   }
 
   int pairs_;
   bool adjacent_;
-  float cos_[kMaxWidth / 2], sin_[kMaxWidth / 2];
+  float cos_[kMaxWidth / 2];
+  float sin_[kMaxWidth / 2];
 };
 
 void layer_norm(float* x, int width, const Tensor& weight, const Tensor& bias) {
-  Floats sum = {}, squares = {};
+  Floats sum = {};
+  Floats squares = {};
   for (int i = 0; i < width; i += kLanes) sum += load_some(x + i, width - i);
   const float mean = sum_of(sum) / width;
   for (int i = 0; i < width; i += kLanes) {
@@ -60,18 +68,30 @@ void layer_norm(float* x, int width, const Tensor& weight, const Tensor& bias) {
     squares = fma(centred, centred, squares);
   }
   const float scale = 1 / std::sqrt(sum_of(squares) / width + kHeadNormEps);
-  float gain[kMaxWidth], offset[kMaxWidth];
-  weight.read(gain, width), bias.read(offset, width);
+  float gain[kMaxWidth];
+  float offset[kMaxWidth];
+  weight.read(gain, width);
+  bias.read(offset, width);
   for (int i = 0; i < width; ++i) x[i] = (x[i] - mean) * scale * gain[i] + offset[i];
 }
 
 void rotate_token(const RotateAndStore& a, int64_t row, int64_t entry) {
-  const int64_t heads = a.q.size(1), count = a.q.size(2), width = a.q.size(3);
-  const int64_t kv_heads = a.cache.size(2), slots = a.cache.size(3);
+  const int64_t heads = a.q.size(1);
+  const int64_t count = a.q.size(2);
+  const int64_t width = a.q.size(3);
+  const int64_t kv_heads = a.cache.size(2);
+  const int64_t slots = a.cache.size(3);
   const int64_t node = a.depth ? a.depth.size(-1) - count + entry : entry;
   const int64_t depth =
       !a.depth ? node : (a.depth.ndim == 2 ? a.depth[row] : a.depth).integer(node);
   const uint64_t root = a.root.integer(row);  // unsigned, so that any sum is defined
+  const uint64_t slot = root + node;
+  // Each head's slot is a miss of its own, so ask for them all before the first is written.
+  for (int64_t h = 0; slot < uint64_t(slots) && h < 2 * kv_heads; ++h) {
+    const char* entry = a.cache.address(h % 2, row, h / 2, slot);
+    for (int byte = 0; byte < width * a.cache.item_size(); byte += 64)
+      __builtin_prefetch(entry + byte, 1);
+  }
   const Turn turn(a, root + depth + a.shift.integer(row));
 
   const Tensor token = a.qkv[row][entry];
@@ -82,7 +102,6 @@ void rotate_token(const RotateAndStore& a, int64_t row, int64_t entry) {
     turn.apply(x);
     a.q[row][h][entry].write(x, width);
   }
-  const uint64_t slot = root + node;
   if (slot >= uint64_t(slots)) return;
   for (int64_t h = 0; h < kv_heads; ++h) {
     token.read(x, width, (heads + h) * width);

@@ -30,7 +30,8 @@ class HeadNorms(NamedTuple):
 
 
 def empty_queries(qkv: Tensor, cache: Tensor, *unused: Any) -> Tensor:
-    (rows, count, columns), (kv_heads, _, width) = qkv.shape, cache.shape[3:]
+    rows, count, columns = qkv.shape
+    kv_heads, _, width = cache.shape[3:]
     return qkv.new_empty((rows, columns // width - 2 * kv_heads, count, width))
 
 
@@ -45,22 +46,26 @@ def _rotate(x: Tensor, positions: Tensor, rates: Tensor, scale: float, grid: int
         gain = (steps >= 0) * scale
         a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
     else:
-        angles, gain = steps * rates, scale
+        angles = steps * rates
+        gain = scale
         a, b = x.chunk(2, -1)
-    cos, sin = angles.cos() * gain, angles.sin() * gain
+    cos = angles.cos() * gain
+    sin = angles.sin() * gain
     return torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if grid else -2).flatten(-2)
 
 
 def _store(cache: Tensor, layer: int, new: Tensor, first: Tensor) -> None:
     """Writes `new` [R,M,2,Hkv,D] from slot `first` [R,1] on."""
-    (rows, count, _, heads, _), slots = new.shape, cache.shape[4]
+    rows, count, _, heads, _ = new.shape
+    slots = cache.shape[4]
 
     def along(size: int, dim: int) -> Tensor:
         return torch.arange(size, device=new.device).view(size, *[1] * (3 - dim))
 
     # Rewrite a window that lies wholly in the cache, so that no two writes share a slot. A slot
     # with nothing to receive gets its own contents back.
-    window, first = min(count, slots), first[..., None, None]
+    window = min(count, slots)
+    first = first[..., None, None]
     slot = first.clamp(0, slots - window) + along(window, 1)
     entry = (slot - first)[..., None]
     within = entry.clamp(0, count - 1)
@@ -73,7 +78,8 @@ def rotate_and_store(
     qkv: Tensor, cache: Tensor, layer: int, positions: Positions, norms: HeadNorms
 ) -> Tensor:
     root, depth, shift, rates, scale, grid = positions
-    count, (kv_heads, slots, width) = qkv.shape[1], cache.shape[3:]
+    count = qkv.shape[1]
+    kv_heads, slots, width = cache.shape[3:]
     qk, v = qkv.unflatten(-1, (-1, width)).split([qkv.shape[2] // width - kv_heads, kv_heads], 2)
     qk = qk.to(torch.promote_types(qk.dtype, torch.float32))
     if norms.q_weight is not None:

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from ..core import checks
-from ..core.rules import Exact, Lantern, LanternPP, Rule, Table
+from ..core.rules import BoundedTV, Exact, Lantern, LanternPP, Rule, Table
 from ..ops.verify import verify
 from . import _filters
 
 __all__ = ["evaluate_posterior", "evaluate_posterior_v1", "lantern_rule"]
 
 _EXACT = Exact()
+_CHAMELEON_TOKENS = 65_536
+_CHAMELEON_CODES = 8192
 
 
 class _Node(NamedTuple):
@@ -49,9 +51,21 @@ def _merge(logits: Tensor, candidates: Tensor, elders: Any = None) -> list[_Node
     return nodes
 
 
+def _check_offset(rule: Rule, vocabulary: int) -> None:
+    """Without its offset, a table would pool each draft with another token's neighbors."""
+    if vocabulary != _CHAMELEON_TOKENS or not isinstance(rule, (Lantern, LanternPP, BoundedTV)):
+        return
+    if len(rule.neighbors) == _CHAMELEON_CODES and rule.offset == 0:
+        raise ValueError(
+            "the rule needs offset=4: a table of 8,192 codes among 65,536 tokens is Anole's or "
+            "Lumina-mGPT's, whose first image token is 4"
+        )
+
+
 def _evaluate(
     logits: Tensor, nodes: list[_Node], processor: Any, rule: Rule, draft_probs: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
+    _check_offset(rule, logits.shape[2])
     tokens, parents, path, depth = torch.tensor(nodes, device=logits.device).T
     rows, settings = _filters.translate(processor, logits[path, depth])
     verdict = verify(

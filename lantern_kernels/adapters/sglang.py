@@ -13,6 +13,7 @@ from ..ops.tree import Tree
 from ..ops.verify import verify
 from ..reference.distribution import guide
 from ..reference.masks import all_masks
+from ._faults import log_faults
 from ._filters import unmask_cuts
 
 __all__ = ["settings", "verify_tree"]
@@ -138,7 +139,7 @@ def verify_tree(
     Args:
         predicts: flat. At each accepted node's `retrive_index` it gets the token that follows.
         accept_index: [B,S]: those nodes' `retrive_index`, then -1. Paths have at most S nodes.
-        accept_token_num: [B]: accepted drafts, or -1 where the returned status is bad.
+        accept_token_num: [B]: accepted drafts, or -1 where the returned status is bad, which is logged.
         candidates, retrive_index, retrive_next_token, retrive_next_sibling: [B,N].
         logits: [B*N,V] or [B,N,V], before the temperature.
         min_p: a number or [B]. Tokens below this share of the highest probability are cut.
@@ -168,6 +169,7 @@ def verify_tree(
     parents = _parents(retrive_next_token, retrive_next_sibling)
     tokens = torch.where(parents >= 0, candidates, -1)
     verdict = verify(logits, tokens, Tree(parents, max_depth=steps - 1), **options)
+    log_faults(verdict.status)
 
     nodes, size = verdict.nodes, len(predicts)
     entries = torch.where(nodes >= 0, retrive_index.gather(1, nodes.clamp(min=0)), -1).long()

@@ -4,8 +4,6 @@ vLLM lays the chains of B requests, which differ in length, end to end in T rows
 step, such as a temperature, is kept in tables of R entries, and `idx_mapping` finds a request's.
 """
 
-import functools
-import logging
 from typing import Any
 
 import torch
@@ -14,46 +12,15 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.rules import Exact, Rule
-from ..core.verdict import Status
 from ..ops.distribution import distribution
 from ..ops.uniforms import uniforms
 from ..ops.verify import verify
 from ..reference.masks import MASK_GAP
+from ._faults import log_faults
 
 __all__ = ["rejection_sample"]
 
 _EXACT = Exact()
-_logger = logging.getLogger(__name__)
-
-
-class _FaultLog:
-    """Logs bad statuses without waiting for the device.
-
-    The device counts them, and copies the counts to the host when it gets that far. Each call logs
-    what has arrived, so a GPU's fault appears a step or two late.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        with torch.inference_mode(False):  # so that calls in either mode may update them
-            self.counts = torch.zeros(len(Status), dtype=torch.int64, device=device)
-            self.arrived = torch.zeros_like(
-                self.counts, device="cpu", pin_memory=device.type == "cuda"
-            )
-        self.logged = [0] * len(Status)
-
-    def add(self, statuses: Tensor) -> None:
-        self.counts.index_add_(0, statuses, torch.ones_like(statuses))
-        self.arrived.copy_(self.counts, non_blocking=True)
-        arrived = self.arrived.tolist()
-        for status in Status:
-            new = arrived[status] - self.logged[status]
-            if new and status != Status.OK:
-                message = "%d request(s) had status %s, and got a token that is not a sample"
-                _logger.error(message, new, status.name)
-        self.logged = arrived
-
-
-_fault_log = functools.cache(_FaultLog)
 
 
 def _best_guess(logits: Tensor) -> Tensor:
@@ -197,8 +164,7 @@ def rejection_sample(
     )
     if status is not None:
         status.copy_(verdict.status)
-    if device.type != "meta":  # it has no contents to copy
-        _fault_log(device).add(verdict.status)
+    log_faults(verdict.status)
     first = verdict.tokens[:, 0]
     first.copy_(torch.where(verdict.length > 0, first, _best_guess(logits[:, 0])))
     return verdict.tokens, verdict.length.clamp(min=1).int()

@@ -107,6 +107,15 @@ def test_a_later_temperature_neither_masks_nor_revives_a_cut_draft(temperature, 
     assert eagle.evaluate_posterior(*inputs, rule=eagle.lantern_rule(RING, 1, 1))[1] == 1
 
 
+def test_anoles_table_without_its_offset_is_refused():
+    table = np.zeros((8192, 1), np.uint16)
+    inputs = torch.zeros(1, 2, 65_536), torch.tensor([[5, 9]]), None
+    with pytest.raises(ValueError, match="offset=4"):
+        eagle.evaluate_posterior(*inputs, rule=eagle.lantern_rule(table, 1, 0.1))
+    rule = eagle.lantern_rule(table, 1, 0.1, offset=4)
+    assert eagle.evaluate_posterior(*inputs, rule=rule)[1] == 1
+
+
 def test_flags_above_one_are_a_ratio():
     mass = [
         lk.aggregate(P, torch.tensor([2]), eagle.lantern_rule(RING, 2, d))[0].item()

@@ -132,9 +132,10 @@ def test_a_setting_out_of_range(name, value):
     assert (accepted, verdict.status) == (-1, lk.Status.BAD_PARAMETER)
 
 
-def test_the_filters_do_not_hide_nan():
+def test_the_filters_do_not_hide_nan(caplog):
     row = torch.tensor([3, 2, torch.nan])
     assert one_draft(row, 1, min_p=0.5)[3].status == lk.Status.BAD_LOGITS
+    assert "1 request(s) had status BAD_LOGITS" in caplog.text
 
 
 def test_nothing_is_read_on_the_host():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lantern_kernels as lk
-from lantern_kernels.adapters import vllm
+from lantern_kernels.adapters import _faults, vllm
 from support.hosts import P, follows, recorded
 
 RECORDED = recorded("vllm")
@@ -126,7 +126,7 @@ def test_a_fault_gives_an_unmasked_token_and_a_status():
 
 
 def test_each_fault_is_logged_once(device, caplog):
-    vllm._fault_log.cache_clear()
+    _faults._fault_log.cache_clear()
     good = {name: x.to(device) for name, x in chains_of_one_draft(torch.tensor([1, 1])).items()}
     with torch.inference_mode():
         run(good | {"target_logits": good["target_logits"] * torch.nan})

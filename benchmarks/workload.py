@@ -15,7 +15,9 @@ CHILDREN = [10, 8, 5, 3, 2, 1, 1, 0, 0, 0, 0, 6, 3, 1, 0, 0, 0, 0, 0, 3, 1, 0, 0
 CHILDREN += [0] * 6 + [4, 2, 0, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 3, 1, 0, 0, 1]
 PARENTS = [-1] + [node for node, count in enumerate(CHILDREN) for _ in range(count)]
 SETTINGS = {"cfg_scale": 3.0, "top_k": 1000}
-SHARPNESS, ROUGHNESS, DRAFT_ERROR = 7.5, 3.5, 0.7
+SHARPNESS = 7.5
+ROUGHNESS = 3.5
+DRAFT_ERROR = 0.7
 
 
 @functools.cache
@@ -39,7 +41,8 @@ def requests(batch, device, seed=0, vocabulary=16384, parents=PARENTS):
         centres = F.normalize(torch.randn(len(parents), 8, device=device))
         z = SHARPNESS * (centres @ codebook(vocabulary, device).T - 1)
         z += ROUGHNESS * torch.randn_like(z)
-        logits[0, b], logits[1, b] = z, z + 0.1 * torch.randn_like(z)
+        logits[0, b] = z
+        logits[1, b] = z + 0.1 * torch.randn_like(z)
         top = (z + DRAFT_ERROR * torch.randn_like(z)).topk(int(ranks.max()) + 1).indices
         tokens[b] = top[parents, ranks]
     return SETTINGS | {

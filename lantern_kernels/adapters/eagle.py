@@ -36,7 +36,8 @@ def _merge(logits: Tensor, candidates: Tensor, elders: Any = None) -> list[_Node
     if candidates.numel() == 0:
         raise ValueError("candidates must hold at least the root")
     paths = candidates.tolist()
-    nodes, tips = [_Node(0, -1, 0, 0)], dict.fromkeys(range(len(paths)), 0)
+    nodes = [_Node(0, -1, 0, 0)]
+    tips = dict.fromkeys(range(len(paths)), 0)
     for depth in range(1, len(paths[0])):
         order = [path for path in tips if paths[path][depth] != -1]
         if elders is not None:
@@ -91,7 +92,7 @@ def evaluate_posterior(
     """For chosen drafts: `logits` [P,D,V], `candidates` [P,D], and None as processor for greedy.
 
     Returns (best_candidate, accept_length, sample_p). `sample_p` [V] is the last node's logits
-    when greedy, and otherwise one-hot on the fresh token, so the caller's draw has the right law.
+    when greedy, and otherwise one-hot on the fresh token, so that the caller's draw is right.
 
     Medusa pads `candidates` with token 0: pass its `retrieve_indices` [P,D], whose -1 marks that.
     """

@@ -113,9 +113,11 @@ def _parents(first_child: Tensor, next_sibling: Tensor) -> Tensor:
         return torch.where(links[:, None] == index[:, None], index, -1).amax(2)
 
     elder = pointing_at(next_sibling)
-    eldest, reach = torch.where(elder >= 0, elder, index), 1
+    eldest = torch.where(elder >= 0, elder, index)
+    reach = 1
     while reach < len(index):
-        eldest, reach = eldest.gather(1, eldest), 2 * reach
+        eldest = eldest.gather(1, eldest)
+        reach = 2 * reach
     return pointing_at(first_child).gather(1, eldest)
 
 
@@ -139,7 +141,7 @@ def verify_tree(
     Args:
         predicts: flat. At each accepted node's `retrive_index` it gets the token that follows.
         accept_index: [B,S]: those nodes' `retrive_index`, then -1. Paths have at most S nodes.
-        accept_token_num: [B]: accepted drafts, or -1 where the returned status is bad, which is logged.
+        accept_token_num: [B]: accepted drafts, or -1 where the status is bad, which is logged.
         candidates, retrive_index, retrive_next_token, retrive_next_sibling: [B,N].
         logits: [B*N,V] or [B,N,V], before the temperature.
         min_p: a number or [B]. Tokens below this share of the highest probability are cut.
@@ -148,7 +150,8 @@ def verify_tree(
             may lack the last node's row.
     """
     checks.tensor("candidates", candidates, checks.INDICES, layout="[B,N]")
-    shape, device = candidates.shape, candidates.device
+    shape = candidates.shape
+    device = candidates.device
     checks.tensor("retrive_index", retrive_index, checks.INDICES, shape, device)
     checks.tensor("retrive_next_token", retrive_next_token, checks.INDICES, shape, device)
     checks.tensor("retrive_next_sibling", retrive_next_sibling, checks.INDICES, shape, device)
@@ -171,7 +174,8 @@ def verify_tree(
     verdict = verify(logits, tokens, Tree(parents, max_depth=steps - 1), **options)
     log_faults(verdict.status)
 
-    nodes, size = verdict.nodes, len(predicts)
+    nodes = verdict.nodes
+    size = len(predicts)
     entries = torch.where(nodes >= 0, retrive_index.gather(1, nodes.clamp(min=0)), -1).long()
     accept_index.copy_(F.pad(entries, (0, steps), value=-1)[:, :steps])
     accept_token_num.copy_(verdict.length - 1)

@@ -15,9 +15,17 @@ def couple(
     shift: Tensor | None,
     fill: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    tokens, probs = p.new_empty(guess.shape, dtype=torch.int64), p.new_empty(p.shape)
+    tokens = p.new_empty(guess.shape, dtype=torch.int64)
+    probs = p.new_empty(p.shape)
     native.couple(
-        p=p, q=q, guess=guess, uniforms=uniforms, temperature=temperature, shift=shift, fill=fill,
-        tokens=tokens, probs=probs,
-    )  # fmt: skip
+        p=p,
+        q=q,
+        guess=guess,
+        uniforms=uniforms,
+        temperature=temperature,
+        shift=shift,
+        fill=fill,
+        tokens=tokens,
+        probs=probs,
+    )
     return tokens, probs

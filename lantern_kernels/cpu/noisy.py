@@ -21,7 +21,12 @@ def verify_with_noise(
     results = empty_verdict(target, keep)
     tokens, scores = results[1:] or (None, None)
     native.verify_with_noise(
-        target, drafts, seeds=seeds, position=position, out=results[0],
-        top_tokens=tokens, top_scores=scores,
-    )  # fmt: skip
+        target,
+        drafts,
+        seeds=seeds,
+        position=position,
+        out=results[0],
+        top_tokens=tokens,
+        top_scores=scores,
+    )
     return results

@@ -7,14 +7,27 @@ from .extension import native
 
 
 def grow_tree(
-    memory: Memory, image: Tensor, count: Tensor, forced: Tensor | None,
-    length: int, row: int, nodes: int, spine: int,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    memory: Memory,
+    image: Tensor,
+    count: Tensor,
+    forced: Tensor | None,
+    length: int,
+    row: int,
+    nodes: int,
+    spine: int,
+) -> tuple[Tensor, Tensor]:
     fields, trust = empty_tree(count, nodes)
     native.grow_tree(
-        memory, image=image, count=count, forced=forced, length=length, row=row, spine=spine,
-        fields=fields, trust=trust,
-    )  # fmt: skip
+        memory,
+        image=image,
+        count=count,
+        forced=forced,
+        length=length,
+        row=row,
+        spine=spine,
+        fields=fields,
+        trust=trust,
+    )
     return fields, trust
 
 

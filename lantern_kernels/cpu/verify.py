@@ -13,7 +13,8 @@ def verify(
     target: Target, drafts: Drafts, pooling: Pooling, from_logits: bool = False
 ) -> list[Tensor]:
     """With `from_logits`, `drafts.probs` holds logits, and may stop short of the last leaves."""
-    tokens, spent = drafts.tokens, None
+    tokens = drafts.tokens
+    spent = None
     out = tokens.new_empty(packed_size(*tokens.shape), dtype=torch.int64)
     if pooling.kind == rules.BOUNDED_TV:
         spent = tokens.new_empty(tokens.shape, dtype=torch.float32)

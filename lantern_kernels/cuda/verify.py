@@ -11,7 +11,9 @@ from .arguments import view
 
 
 def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
-    logits, tokens, parents = target.logits, drafts.tokens, drafts.parents
+    logits = target.logits
+    tokens = drafts.tokens
+    parents = drafts.parents
     batch, nodes = tokens.shape
     device = logits.device
     out = torch.empty(packed_size(batch, nodes), dtype=torch.int64, device=device)

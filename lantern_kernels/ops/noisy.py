@@ -93,7 +93,8 @@ def verify_with_noise(
     Faults in the tensors' contents do not raise: see `Verdict.status`.
     """
     checks.tensor("logits", logits, checks.FLOATS, layout="[B,N,V]")
-    (batch, nodes, _), device = logits.shape, logits.device
+    batch, nodes, _ = logits.shape
+    device = logits.device
     checks.size("logits", "nodes", nodes, checks.MAX_NODES)
     target = settings.target(
         logits, uncond_logits, cfg_scale, temperature, top_k, top_p, token_range

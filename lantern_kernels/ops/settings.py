@@ -30,7 +30,8 @@ def target(
     token_range: tuple[int, int] | None,
 ) -> Target:
     """`logits` [B,N,V] must be checked already. Numbers come back as floats."""
-    shape, device = logits.shape, logits.device
+    shape = logits.shape
+    device = logits.device
     each = (shape[0],)
     lo, hi = _columns(shape[2], token_range)
     if uncond is not None:

@@ -87,7 +87,8 @@ def verify(
     Faults in the tensors' contents do not raise: see `Verdict.status`.
     """
     checks.tensor("logits", logits, checks.FLOATS, layout="[B,N,V]")
-    shape, device = logits.shape, logits.device
+    shape = logits.shape
+    device = logits.device
     batch, nodes, _ = shape
     checks.size("logits", "nodes", nodes, checks.MAX_NODES)
     target = settings.target(

@@ -67,14 +67,17 @@ def aggregate(probs: Tensor, tokens: Tensor, pooling: Pooling) -> tuple[Tensor, 
     width = probs.shape[-1]
     real = (tokens >= 0) & (tokens < width)
     tokens = torch.where(real, tokens, width).long()
-    mass, count = pick(probs, tokens).float(), torch.zeros_like(tokens)
+    mass = pick(probs, tokens).float()
+    count = torch.zeros_like(tokens)
     rule = read_rule(pooling, 0)
     if rule is not None:
         columns, listed = rule.lookup(tokens, width)  # [B,R,M,k]
         masses = pick(probs, columns.flatten(2)).float().reshape(columns.shape)
         pooled, members = pool(masses, rule.budget(mass), real & listed)
-        mass, count = mass + pooled, members.sum(-1)
+        mass = mass + pooled
+        count = members.sum(-1)
     if isinstance(pooling.budget, Tensor):
         valid = valid_budgets(pooling.kind, pooling.budget)[:, None, None]
-        mass, count = torch.where(valid, mass, torch.nan), torch.where(valid, count, 0)
+        mass = torch.where(valid, mass, torch.nan)
+        count = torch.where(valid, count, 0)
     return mass.contiguous(), count.contiguous()

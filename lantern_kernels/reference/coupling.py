@@ -16,8 +16,10 @@ def couple(
     fill: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     _, nodes, width = p.shape
-    x, ids = guess.long().clamp(0, width - 1)[..., None], torch.arange(width, device=p.device)
-    proposed, left = q.gather(2, x), (p - q).clamp(min=0)
+    x = guess.long().clamp(0, width - 1)[..., None]
+    ids = torch.arange(width, device=p.device)
+    proposed = q.gather(2, x)
+    left = (p - q).clamp(min=0)
     left = torch.where((proposed > 0) & (left.sum(2, keepdim=True) > 0), left, p)
     kept = (proposed > 0) & (uniforms[..., 1:] * proposed < p.gather(2, x))
     token = torch.where(kept, x, draw(left, uniforms[..., :1]))
@@ -29,8 +31,10 @@ def couple(
     source = torch.arange(nodes, device=p.device).expand_as(guess)[..., None]
     if shift is not None:
         source = source + shift.clamp(0, nodes)[:, None, None]
-    new, source = source >= nodes, source.clamp(max=nodes - 1)
-    token, certain = token.gather(1, source), new | ~sound.gather(1, source)
+    new = source >= nodes
+    source = source.clamp(max=nodes - 1)
+    token = token.gather(1, source)
+    certain = new | ~sound.gather(1, source)
     if fill is not None:
         token = torch.where(new, fill.long().clamp(0, width - 1)[..., None], token)
     probs = torch.where(certain, (ids == token).float(), p.gather(1, source.expand_as(p)))

@@ -63,7 +63,8 @@ def truncate(z: Tensor, filters: Filters) -> Tensor:
     if isinstance(temperature, Tensor):
         greedy = temperature == 0
         temperature = torch.where(greedy, 1.0, temperature)
-        top_k, top_p = torch.where(greedy, 0.0, top_k), torch.where(greedy, 1.0, top_p)
+        top_k = torch.where(greedy, 0.0, top_k)
+        top_p = torch.where(greedy, 1.0, top_p)
     elif temperature == 0:
         return z
     peak = z.amax(-1, keepdim=True)
@@ -92,7 +93,10 @@ def softmax(z: Tensor, filters: Filters) -> Tensor:
 
 
 def distribution(target: Target) -> Tensor:
-    logits, uncond, lo, hi = target.logits, target.uncond, target.lo, target.hi
+    logits = target.logits
+    uncond = target.uncond
+    lo = target.lo
+    hi = target.hi
     filters, valid = read_filters(target)
     uncond = None if uncond is None else uncond[..., lo:hi]
     z, sound = guide(logits[..., lo:hi], uncond, filters.cfg_scale)

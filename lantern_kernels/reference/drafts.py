@@ -59,9 +59,11 @@ def read_trees(
     index = torch.arange(tokens.shape[1], device=tokens.device)
     parents = (index - 1 if parents is None else parents).expand_as(tokens)
     linked, parent, children, ancestors = lineage(parents)
-    root, padding = index == 0, (tokens == -1) & (index > 0)
+    root = index == 0
+    padding = (tokens == -1) & (index > 0)
     live = ancestors[:, :, 0] & ~(ancestors & padding[:, None]).any(2)
-    depth, children = ancestors.sum(2) - 1, children & live[:, None]
+    depth = ancestors.sum(2) - 1
+    children = children & live[:, None]
 
     broken = torch.where(root, parents != -1, ~linked & ~padding)
     broken = broken | (live & (depth > max_depth)) | (children.sum(2) > max_children)

@@ -44,19 +44,25 @@ def walk(rows: Rows, trees: Trees, rule: Relaxation | None, walking: Tensor, ear
     index = torch.arange(nodes, device=walking.device)
     root = (index == 0).expand_as(trees.column)
     if early:
-        best, sound, exact, passed = torch.zeros_like(trees.column), root, root, root
+        best = torch.zeros_like(trees.column)
+        sound = root
+        exact = root
+        passed = root
         level = root & walking
         while level.any():
             members, frontier = level.float().topk(int(level.sum(1).max()))
             frontier = torch.where(members > 0, frontier, frontier[:, :1])
             new_best, new_sound, new_exact, new_passed = _judge(rows, trees, rule, frontier)
-            best, sound = torch.where(level, new_best, best), torch.where(level, new_sound, sound)
+            best = torch.where(level, new_best, best)
+            sound = torch.where(level, new_sound, sound)
             level = new_passed & level.gather(1, trees.parent)
-            exact, passed = exact | (new_exact & level), passed | level
+            exact = exact | (new_exact & level)
+            passed = passed | level
     else:
         best, sound, exact, passed = _judge(rows, trees, rule, index.expand_as(root))
     reached = ~(trees.ancestors & ~(passed | root)[:, None]).any(2)
     end = torch.where(reached, trees.depth * nodes - index, -1).float().argmax(1, keepdim=True)
     relaxed = (rows_of(trees.ancestors, end) & ~(exact | root)[:, None]).sum(2)
-    sound, spent = (sound | ~reached).all(1, keepdim=True), torch.zeros_like(best).float()
+    sound = (sound | ~reached).all(1, keepdim=True)
+    spent = torch.zeros_like(best).float()
     return Walk(end, best.gather(1, end), relaxed, sound, spent)

@@ -22,10 +22,12 @@ CEILING_SLOPE = -_LN_2 * 2.0**-23  # for each step of those bits
 
 def _split(x: Tensor) -> tuple[Tensor, Tensor]:
     """x in [2^-58, 32) as m * 2^e, with m in [sqrt(1/2), sqrt(2)). Gaudi cannot view its bits."""
-    m, e = x * 2.0**-5, torch.full_like(x, 5.0)
+    m = x * 2.0**-5
+    e = torch.full_like(x, 5.0)
     for step in (32, 16, 8, 4, 2, 1):
         low = m < _SQRT_HALF * 2.0 ** (1 - step)
-        m, e = torch.where(low, m * 2.0**step, m), torch.where(low, e - step, e)
+        m = torch.where(low, m * 2.0**step, m)
+        e = torch.where(low, e - step, e)
     return m, e
 
 

@@ -24,14 +24,16 @@ def _best(
         temperature = torch.full((), temperature, dtype=torch.float32, device=z.device)
     z = torch.where(sound[..., None], truncate(z, filters), -torch.inf)
     ids = torch.arange(z.shape[-1], device=z.device)
-    if z.numel() and may_read(z):  # noise is dear, and only survivors need it
+    if z.numel() and may_read(z):  # noise is expensive, and only survivors need it
         z, ids = z.topk(max(1, int((z > -torch.inf).sum(-1).max())), sorted=False)
     scores = z - z.amax(-1, keepdim=True)
     if isinstance(filters.temperature, Tensor) or filters.temperature > 0:
         rate = (torch.ones_like(temperature) / temperature).clamp(max=MAX_FLOAT)
         noisy = scores * rate + gumbel(seeds, positions, ids + lo)
         scores = torch.where(temperature > 0, noisy, scores)
-    ids, tokens, best = (ids + lo).float(), [], []
+    ids = (ids + lo).float()
+    tokens = []
+    best = []
     for _ in range(k):  # `topk` would not give a tie to the lowest id
         best.append(scores.amax(-1, keepdim=True))
         tokens.append(torch.where(scores == best[-1], ids, torch.inf).amin(-1, keepdim=True))
@@ -72,11 +74,13 @@ def verify_with_noise(
     target: Target, drafts: Drafts, seeds: Tensor, position: Tensor, keep: int
 ) -> list[Tensor]:
     """The verdict's integers as one tensor; with `keep`, then each node's tokens and scores."""
-    (rows, valid), lo = _rows(target), target.lo
+    rows, valid = _rows(target)
+    lo = target.lo
     bounds = drafts.max_depth, drafts.max_children
     trees = read_trees(drafts.tokens, drafts.parents, lo, target.hi, *bounds)
     status = torch.where(valid & (position >= 0), trees.status, int(Status.BAD_PARAMETER))
-    ok, positions = (status == 0)[:, None], position[:, None] + trees.depth
+    ok = (status == 0)[:, None]
+    positions = position[:, None] + trees.depth
     kept = []
     if keep or not may_read(status):
         z, sound = guide(rows.logits, rows.uncond, rows.filters.cfg_scale)
@@ -87,9 +91,11 @@ def verify_with_noise(
             kept = _only(ok & ~(trees.ancestors & padding[:, None]).any(2), tokens, scores)
         end = _end(trees, best)
     else:
-        best, end = torch.full_like(trees.column, _UNKNOWN), torch.zeros_like(trees.column[:, :1])
+        best = torch.full_like(trees.column, _UNKNOWN)
+        end = torch.zeros_like(trees.column[:, :1])
         while (best.gather(1, end) == _UNKNOWN).any():
-            (z, sound), at = rows.guided(end), positions.gather(1, end)
+            z, sound = rows.guided(end)
+            at = positions.gather(1, end)
             token = _best(z, sound & ok, rows.filters, seeds, at, lo, 1)[0][..., 0]
             best = best.scatter(1, end, (token - lo).clamp(min=-1))
             end = _end(trees, best)

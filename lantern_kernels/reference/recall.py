@@ -20,7 +20,8 @@ WEIGHTS = (20, 5, 2, 3, 10, 3)
 WORST = sum(WEIGHTS)
 DISTRUST = 75  # the mismatch at which an entry would be worth nothing
 UNIT = 64  # a cost is -UNIT * log(probability), cut to an integer so that back ends agree on ties
-COPY_COST, MOST_COST = 147, 2047  # probabilities of 0.1 and e^-32
+COPY_COST = 147  # a probability of 0.1
+MOST_COST = 2047  # a probability of e^-32
 NONE = 1 << 30
 
 
@@ -60,7 +61,8 @@ def _lookup(memory: Memory, key: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 def _recalled(memory: Memory, found: Tensor) -> tuple[Tensor, Tensor]:
     """The tokens and costs [B,CHOICES] of the children that an entry offers."""
-    at, mismatch = (found & 1023)[..., None].expand(-1, 1, CHOICES), found >> 18
+    at = (found & 1023)[..., None].expand(-1, 1, CHOICES)
+    mismatch = found >> 18
     tokens, scores = (x.gather(1, at)[:, 0] for x in (memory.choices, memory.scores))
     gaps = (scores[:, :1] - scores) / (0.2 + (mismatch.float() / WEIGHTS[0]).sqrt())
     gaps = torch.where(tokens >= 0, gaps, torch.inf)
@@ -72,10 +74,8 @@ def _children(
     memory: Memory, found: Tensor, copy: Tensor, must: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """As `_recalled`, but only `copy` if nothing was found, and only `must` if that is not -1."""
-    (tokens, costs), first = (
-        _recalled(memory, found),
-        torch.arange(CHOICES, device=found.device) == 0,
-    )
+    tokens, costs = _recalled(memory, found)
+    first = torch.arange(CHOICES, device=found.device) == 0
     tokens = torch.where(found < NONE, tokens, torch.where(first, copy, -1))
     costs = torch.where(found < NONE, costs, COPY_COST)
     if must is None:
@@ -84,11 +84,19 @@ def _children(
 
 
 def grow_tree(
-    memory: Memory, image: Tensor, count: Tensor, forced: Tensor | None,
-    length: int, row: int, nodes: int, spine: int,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    memory: Memory,
+    image: Tensor,
+    count: Tensor,
+    forced: Tensor | None,
+    length: int,
+    row: int,
+    nodes: int,
+    spine: int,
+) -> tuple[Tensor, Tensor]:
     """See ops/recall.py."""
-    batch, entries, device = len(count), memory.keys.shape[2], count.device
+    batch = len(count)
+    entries = memory.keys.shape[2]
+    device = count.device
     count = count.long().clamp(1, length)[:, None]
     index, rank = (torch.arange(n, device=device) for n in (nodes, CHOICES))
     cells = index[:, None] * CHOICES + rank
@@ -99,21 +107,30 @@ def grow_tree(
     # A cell is one of a node's choices. `frontier` has path cost << 11 | cell for those not yet
     # taken, and `offered` their tokens. `heritage` is a child's position, left tokens and source.
     frontier = torch.full((batch, nodes, CHOICES), NONE, device=device)
-    offered, heritage = torch.zeros_like(frontier), torch.zeros_like(frontier[..., :4])
+    offered = torch.zeros_like(frontier)
+    heritage = torch.zeros_like(frontier[..., :4])
     tokens = torch.full((batch, nodes), -1, device=device)
-    live, parent, cost = count > 0, torch.full_like(count, -1), torch.zeros_like(count)
-    token, position, source = committed(count - 1), count, torch.full_like(count, entries)
+    live = count > 0
+    parent = torch.full_like(count, -1)
+    cost = torch.zeros_like(count)
+    token = committed(count - 1)
+    position = count
+    source = torch.full_like(count, entries)
     lefts = [committed(count - 2), committed(count - 3)]
-    fields, trusts = [], []
+    fields = []
+    trusts = []
     for node in range(nodes):
         if node:
             best = frontier.flatten(1).amin(1, keepdim=True)
             if node <= spine:
                 onward = frontier[:, node - 1, :1]
                 best = torch.where(onward < NONE, onward, best)
-            live, cost, cell = best < NONE, best >> 11, best & 2047
+            live = best < NONE
+            cost = best >> 11
+            cell = best & 2047
             frontier = torch.where(cells == cell[..., None], NONE, frontier)
-            parent, token = cell >> 3, offered.flatten(1).gather(1, cell)
+            parent = cell >> 3
+            token = offered.flatten(1).gather(1, cell)
             passed = heritage.gather(1, parent[..., None].expand(-1, 1, 4))
             position, *lefts, source = passed.unbind(2)
         tokens = torch.where((index == node) & live, token, tokens)
@@ -124,7 +141,8 @@ def grow_tree(
             above.append(torch.where(ahead > 0, drafted, committed(position - back)))
         key = [position, token, *lefts, *above]
         found, true = _lookup(memory, key)
-        known, mismatch = found < NONE, (true >> 18).clamp(max=WORST)
+        known = found < NONE
+        mismatch = (true >> 18).clamp(max=WORST)
 
         must = None if forced is None else forced[position.clamp(0, length - 1)]
         copy = torch.where(above[1] >= 0, above[1], token)
@@ -153,12 +171,14 @@ def remember(
     """See ops/recall.py."""
     _, batch, nodes = fields.shape
     index = torch.arange(nodes, device=fields.device)
-    position, standing = torch.where(choices[..., 0] >= 0, fields[0], -1), fields[KEY - 1]
+    position = torch.where(choices[..., 0] >= 0, fields[0], -1)
+    standing = fields[KEY - 1]
     if steps is None:
         entries = (memory.ring + index).expand(batch, nodes)
     else:
         turn = (steps[:, None] & 0xFFFFF) * nodes + index
-        entries, standing = turn - turn // memory.ring * memory.ring, standing & 255
+        entries = turn - turn // memory.ring * memory.ring
+        standing = standing & 255
     keys = torch.cat([position[None], fields[1 : KEY - 1], standing[None]]).transpose(0, 1)
     memory.keys.scatter_(2, entries[:, None].expand_as(keys), keys.int())
     memory.choices.scatter_(1, entries[..., None].expand_as(choices), choices.int())

@@ -8,7 +8,8 @@ def draw(weights: Tensor, uniform: Tensor) -> Tensor:
     """[...,1]: the id that `uniform` [...,1] picks from `weights` [...,V], or -1 if all are 0."""
     width = weights.shape[-1]
     ids = torch.arange(width, dtype=torch.float32, device=weights.device)
-    running, possible = weights.cumsum(-1), weights > 0
+    running = weights.cumsum(-1)
+    possible = weights > 0
     past = possible & (running > uniform * running[..., -1:])
     first = torch.where(past, ids, width).amin(-1, keepdim=True)
     last = torch.where(possible, ids, -1).amax(-1, keepdim=True)

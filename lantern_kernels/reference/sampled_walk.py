@@ -31,22 +31,27 @@ def _try_children(
     Returns the accepted child or 0, whether it needed pooled mass, the residual, and what
     BoundedTV spent. That rule goes on past the accepted child, so its sum covers every sibling.
     """
-    width, rank = r.shape[-1], waiting.int().cumsum(-1) * waiting
+    width = r.shape[-1]
+    rank = waiting.int().cumsum(-1) * waiting
     chosen = torch.zeros_like(rank[..., :1])
-    relaxed, spent = chosen != 0, torch.zeros_like(r[..., :1])
-    reach, bounded = spent + 1, rule is not None and rule.kind == rules.BOUNDED_TV
+    relaxed = chosen != 0
+    spent = torch.zeros_like(r[..., :1])
+    reach = spent + 1
+    bounded = rule is not None and rule.kind == rules.BOUNDED_TV
     for turn in range(1, rounds + 1):
         present, child = (rank == turn).float().max(-1, keepdim=True)
         testing = present > 0 if bounded else (present > 0) & (chosen == 0)
         if early and not testing.any():
             break
-        x, u = trees.column[:, None].gather(-1, child), uniforms[:, None].gather(-1, child)
+        x = trees.column[:, None].gather(-1, child)
+        u = uniforms[:, None].gather(-1, child)
         own = r.gather(-1, x)
         proposal: Tensor | float = 1.0
         if q is not None:
             testing = testing & (q.gather(-1, x) > 0)
             d = q / q.sum(-1, keepdim=True)
-            proposal, q = d.gather(-1, x), q.scatter(-1, x, 0.0)
+            proposal = d.gather(-1, x)
+            q = q.scatter(-1, x, 0.0)
         accept = exact = _share(own, proposal)
         left = r
         if rule is not None and masked is not None:
@@ -63,7 +68,8 @@ def _try_children(
                 gone = torch.where(members, columns, width)[:, 0]
                 left = F.pad(r, (0, 1)).scatter(-1, gone, 0.0)[..., :width]
         passed = testing & (u < accept) & (chosen == 0)
-        chosen, relaxed = torch.where(passed, child, chosen), relaxed | (passed & (u >= exact))
+        chosen = torch.where(passed, child, chosen)
+        relaxed = relaxed | (passed & (u >= exact))
         left = left.scatter(-1, x, 0.0) if q is None else (left - d).clamp(min=0)
         total = left.sum(-1, keepdim=True)
         r = torch.where(testing & (total > 0), left / total, r)
@@ -85,7 +91,8 @@ def walk(
     node = relaxed = torch.zeros_like(trees.column[:, :1])
     sound = node == 0
     final = torch.zeros_like(rows.logits[:, :1], dtype=torch.float32)
-    spent, depths = torch.zeros_like(uniforms), torch.arange(nodes, device=node.device)
+    spent = torch.zeros_like(uniforms)
+    depths = torch.arange(nodes, device=node.device)
     for level in range(min(max_depth, nodes - 1) + 1):
         if early and not walking.any():
             break
@@ -98,7 +105,8 @@ def walk(
         sound = sound & (fine | ~walking)
         walking = walking & fine
         rounds = min(max_children, nodes - 1 - level) if level < max_depth else 0
-        p, waiting = softmax(z, rows.filters), waiting & walking[..., None]
+        p = softmax(z, rows.filters)
+        waiting = waiting & walking[..., None]
         masked = None if rule is None else rows.masked(node, z)
         child, pooled, r, used = _try_children(
             masked, p, q, waiting, trees, uniforms, rule, rounds, early
@@ -106,5 +114,6 @@ def walk(
         final = torch.where(walking[..., None], r, final)
         spent = torch.where(depths == level, used, spent)
         walking = child > 0
-        node, relaxed = torch.where(walking, child, node), relaxed + pooled
+        node = torch.where(walking, child, node)
+        relaxed = relaxed + pooled
     return Walk(node, draw(final[:, 0], uniforms[:, :1]), relaxed, sound, spent)

@@ -12,13 +12,15 @@ _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 def threefry(k0: Tensor, k1: Tensor, x0: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
     """All int32, which wraps as the unsigned original does."""
     keys = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)
-    x0, x1 = x0 + k0, x1 + k1
+    x0 = x0 + k0
+    x1 = x1 + k1
     for group in range(1, 6):
         for turn in range(4):
             by = _ROTATIONS[(4 * (group - 1) + turn) % 8]
             x0 = x0 + x1
             x1 = ((x1 << by) | ((x1 >> (32 - by)) & ((1 << by) - 1))) ^ x0
-        x0, x1 = x0 + keys[group % 3], x1 + (keys[(group + 1) % 3] + group)
+        x0 = x0 + keys[group % 3]
+        x1 = x1 + (keys[(group + 1) % 3] + group)
     return x0, x1
 
 

@@ -41,9 +41,12 @@ def _in_parts(target: Target, drafts: Drafts, pooling: Pooling, size: int) -> li
     batch, nodes = drafts.tokens.shape
     if drafts.parents is not None:
         drafts = drafts._replace(parents=drafts.parents.expand(batch, nodes))
-    fields, spent = [], []
+    fields = []
+    spent = []
     for first in range(0, batch, size):
-        part, count, rule = slice(first, first + size), min(size, batch - first), pooling
+        part = slice(first, first + size)
+        count = min(size, batch - first)
+        rule = pooling
         if isinstance(pooling.budget, Tensor):
             rule = pooling._replace(budget=pooling.budget[part])
         packed, *rest = verify(_requests(target, part), _requests(drafts, part), rule)
@@ -56,7 +59,9 @@ def _in_parts(target: Target, drafts: Drafts, pooling: Pooling, size: int) -> li
 def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
     """The verdict's integers as one tensor, and under BoundedTV `spent` as a second."""
     tokens, parents, probs, uniforms, max_depth, max_children = drafts
-    (batch, nodes), lo, hi = tokens.shape, target.lo, target.hi
+    batch, nodes = tokens.shape
+    lo = target.lo
+    hi = target.hi
     size = trees_at_once(nodes)
     if may_read(tokens):
         size = min(size, max(1, _CPU_ENTRIES // (hi - lo)))
@@ -69,7 +74,8 @@ def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
     if uniforms is not None:
         valid = valid & ((uniforms >= 0) & (uniforms < 1)).all(1)
     uncond, probs = (None if x is None else x[..., lo:hi] for x in (target.uncond, probs))
-    rows, rule = Rows(target.logits[..., lo:hi], uncond, probs, filters), read_rule(pooling, lo)
+    rows = Rows(target.logits[..., lo:hi], uncond, probs, filters)
+    rule = read_rule(pooling, lo)
     trees = read_trees(tokens, parents, lo, hi, max_depth, max_children)
     status = torch.where(valid, trees.status, int(Status.BAD_PARAMETER))
     ok = (status == 0)[:, None]

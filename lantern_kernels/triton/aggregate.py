@@ -15,7 +15,8 @@ from ..core.arguments import Pooling
 from . import launch
 from .row import INF, line, setting, truth
 
-LANTERN_PP, BOUNDED_TV = constexpr(rules.LANTERN_PP), constexpr(rules.BOUNDED_TV)
+LANTERN_PP = constexpr(rules.LANTERN_PP)
+BOUNDED_TV = constexpr(rules.BOUNDED_TV)
 
 
 @triton.jit
@@ -33,7 +34,8 @@ def budget_of(value: tensor, own: tensor, total: tensor, KIND: constexpr) -> ten
 def lookup(table: tl.tuple, column: tensor, allowed: tensor, width: tensor, K: constexpr) -> tuple:
     """[K] each: the neighbors' columns, which of them exist, and which are others of the row."""
     base, row_stride, stride, codes, k, shift = table
-    code, ranks = column.to(tl.int64) - shift, tl.arange(0, K).to(tl.int64)
+    code = column.to(tl.int64) - shift
+    ranks = tl.arange(0, K).to(tl.int64)
     listed = (ranks < k) & truth(allowed) & (code >= 0) & (code < codes)
     entries = tl.load(base + code * row_stride + ranks * stride, listed, other=-1)
     inside = (entries >= 0) & (entries >= -shift) & (entries < width - shift) & (entries != code)
@@ -50,25 +52,42 @@ def pool(masses: tensor, listed: tensor, budget: tensor) -> tuple:
 
 @triton.jit
 def aggregate_kernel(
-    mass: tensor, count: tensor, rows: tensor, candidates: tensor, width: tensor,
-    probs: tensor, probs_strides: tl.tuple, tokens: tensor, token_strides: tl.tuple,
-    values: tensor, value_stride: tensor, number: tensor,
-    neighbors: tensor, neighbor_strides: tl.tuple, codes: tensor, k: tensor, shift: tensor,
-    KIND: constexpr, K: constexpr,
-) -> None:  # fmt: skip
+    mass: tensor,
+    count: tensor,
+    rows: tensor,
+    candidates: tensor,
+    width: tensor,
+    probs: tensor,
+    probs_strides: tl.tuple,
+    tokens: tensor,
+    token_strides: tl.tuple,
+    values: tensor,
+    value_stride: tensor,
+    number: tensor,
+    neighbors: tensor,
+    neighbor_strides: tl.tuple,
+    codes: tensor,
+    k: tensor,
+    shift: tensor,
+    KIND: constexpr,
+    K: constexpr,
+) -> None:
     program = tl.program_id(0).to(tl.int64)
-    request, index = program // candidates // rows, program // candidates % rows
+    request = program // candidates // rows
+    index = program // candidates % rows
     token = tl.load(line(tokens, token_strides, request, index, program % candidates))
     real = (token >= 0) & (token < width)
     probs = line(probs, probs_strides, request, index, 0)
     total = tl.load(probs + token.to(tl.int64) * probs_strides[2], real, other=0.0).to(tl.float32)
-    value, size = setting(values, value_stride, number, request), 0
+    value = setting(values, value_stride, number, request)
+    size = 0
     if K > 0:
         table = (neighbors, neighbor_strides[0], neighbor_strides[1], codes, k, shift)
         columns, listed, inside = lookup(table, token, real, width, K)
         masses = tl.load(probs + columns.to(tl.int64) * probs_strides[2], inside, other=0.0)
         pooled, members = pool(masses.to(tl.float32), listed, budget_of(value, total, 1.0, KIND))
-        total, size = total + pooled, tl.sum(members.to(tl.int32))
+        total = total + pooled
+        size = tl.sum(members.to(tl.int32))
     valid = valid_budget(value, KIND)
     tl.store(mass + program, tl.where(valid, total, float("nan")))
     tl.store(count + program, tl.where(valid, size, 0))
@@ -88,8 +107,17 @@ def aggregate(probs: Tensor, tokens: Tensor, pooling: Pooling) -> tuple[Tensor, 
     table, size = table_arguments(pooling.neighbors, tokens, pooling.offset)
     with launch.on_device(probs):
         aggregate_kernel[(tokens.numel(),)](
-            mass, count, *tokens.shape[1:], probs.shape[2],
-            probs, probs.stride(), tokens, tokens.stride(),
-            *launch.setting(pooling.budget), *table, KIND=pooling.kind, K=size,
-        )  # fmt: skip
+            mass,
+            count,
+            *tokens.shape[1:],
+            probs.shape[2],
+            probs,
+            probs.stride(),
+            tokens,
+            tokens.stride(),
+            *launch.setting(pooling.budget),
+            *table,
+            KIND=pooling.kind,
+            K=size,
+        )
     return mass, count

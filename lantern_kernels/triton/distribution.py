@@ -14,16 +14,33 @@ from .row import block_at, read, row_at, setting, total_weight, valid_filters, w
 
 @triton.jit
 def distribution_kernel(
-    out: tensor, rows: tensor, first: tensor, vocabulary: tensor,
-    cond: tensor, cond_strides: tl.tuple, uncond: tensor, uncond_strides: tl.tuple,
-    scales: tensor, scale_stride: tensor, scale: tensor,
-    temperatures: tensor, temperature_stride: tensor, temperature: tensor,
-    top_ks: tensor, top_k_stride: tensor, top_k: tensor,
-    top_ps: tensor, top_p_stride: tensor, top_p: tensor,
-    GUIDED: constexpr, WIDTH: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
+    out: tensor,
+    rows: tensor,
+    first: tensor,
+    vocabulary: tensor,
+    cond: tensor,
+    cond_strides: tl.tuple,
+    uncond: tensor,
+    uncond_strides: tl.tuple,
+    scales: tensor,
+    scale_stride: tensor,
+    scale: tensor,
+    temperatures: tensor,
+    temperature_stride: tensor,
+    temperature: tensor,
+    top_ks: tensor,
+    top_k_stride: tensor,
+    top_k: tensor,
+    top_ps: tensor,
+    top_p_stride: tensor,
+    top_p: tensor,
+    GUIDED: constexpr,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+) -> None:
     program = tl.program_id(0).to(tl.int64)
-    request, index = program // rows, program % rows
+    request = program // rows
+    index = program % rows
     filters = (
         setting(scales, scale_stride, scale, request),
         setting(temperatures, temperature_stride, temperature, request),
@@ -53,8 +70,13 @@ def distribution(target: Target) -> Tensor:
     out = target.logits.new_empty(target.logits.shape, dtype=torch.float32)
     with launch.on_device(out):
         distribution_kernel[(batch * rows,)](
-            out, rows, target.lo, vocabulary, *launch.target(target),
-            GUIDED=target.uncond is not None, **launch.row_shape(target.hi - target.lo),
+            out,
+            rows,
+            target.lo,
+            vocabulary,
+            *launch.target(target),
+            GUIDED=target.uncond is not None,
+            **launch.row_shape(target.hi - target.lo),
             enable_fp_fusion=False,
-        )  # fmt: skip
+        )
     return out

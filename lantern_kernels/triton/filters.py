@@ -25,22 +25,32 @@ def from_rank(rank: tensor) -> tensor:
 
 @triton.jit
 def _measure(
-    row: tl.tuple, held: tensor, weight: tl.tuple, floor: tensor,
-    BY_MASS: constexpr, WIDTH: constexpr, GUIDED: constexpr,
-) -> tensor:  # fmt: skip
+    row: tl.tuple,
+    held: tensor,
+    weight: tl.tuple,
+    floor: tensor,
+    BY_MASS: constexpr,
+    WIDTH: constexpr,
+    GUIDED: constexpr,
+) -> tensor:
     """The count or the mass of the tokens from `floor` up."""
     sums = tl.full(held.shape, -0.0, tl.float32)
     for start in range(0, WIDTH, held.shape[0]):
-        z, raised = block_at(row, held, start, WIDTH, GUIDED), (weight[0], weight[1], floor)
+        z = block_at(row, held, start, WIDTH, GUIDED)
+        raised = (weight[0], weight[1], floor)
         sums += weigh(z, raised) if BY_MASS else tl.where(z >= floor, 1.0, 0.0)
     return tl.sum(sums)
 
 
 @triton.jit
 def _nearest(
-    row: tl.tuple, held: tensor, floor: tensor,
-    ABOVE: constexpr, WIDTH: constexpr, GUIDED: constexpr
-) -> tensor:  # fmt: skip
+    row: tl.tuple,
+    held: tensor,
+    floor: tensor,
+    ABOVE: constexpr,
+    WIDTH: constexpr,
+    GUIDED: constexpr,
+) -> tensor:
     """The lowest z from `floor` up, or the highest below it."""
     best = tl.full((), INF if ABOVE else -INF, tl.float32)
     for start in range(0, WIDTH, held.shape[0]):
@@ -61,20 +71,31 @@ def _deviations(share: tensor) -> tensor:
 
 @triton.jit
 def _raise_floor(
-    row: tl.tuple, held: tensor, weight: tl.tuple, goal: tensor, whole: tensor, close: tensor,
-    BY_MASS: constexpr, WIDTH: constexpr, GUIDED: constexpr,
-) -> tensor:  # fmt: skip
+    row: tl.tuple,
+    held: tensor,
+    weight: tl.tuple,
+    goal: tensor,
+    whole: tensor,
+    close: tensor,
+    BY_MASS: constexpr,
+    WIDTH: constexpr,
+    GUIDED: constexpr,
+) -> tensor:
     """A floor that keeps the fewest tokens whose count or mass reaches `goal`, out of `whole`.
 
     The answer stays between the ranks `low` and `high`. Interpolation only chooses where to look
     next, so it decides the number of passes and never the result. It starts at the lowest
     floor if that is thought to be `close`.
     """
-    low, high = to_rank(weight[2]), to_rank(weight[0])
+    low = to_rank(weight[2])
+    high = to_rank(weight[0])
     whole = tl.full((), whole, tl.float32)
     aim = _deviations(goal / whole)
-    under, over = tl.where(close, 0.0, aim), _deviations(0.5 / whole) - aim  # each end's miss
-    before, rounds = whole, 0
+    # By how much each end misses.
+    under = tl.where(close, 0.0, aim)
+    over = _deviations(0.5 / whole) - aim
+    before = whole
+    rounds = 0
     while low < high:
         guess = from_rank(low) + (from_rank(high) - from_rank(low)) * (under / (under + over))
         halved = (low >> 1) + (high >> 1) + ((low | high) & 1)  # ends in 32 rounds on any input
@@ -85,20 +106,26 @@ def _raise_floor(
         # Close to the goal, or in a gap, an end moves on to a token. Only that can settle a tie.
         snaps = truth(tl.abs(kept - goal) * 100 <= goal) | truth(kept == before) | (rounds >= 5)
         if (kept == goal) & (not BY_MASS):
-            low, high = middle, middle
+            low = middle
+            high = middle
         elif kept >= goal:
-            low, under, over = middle, miss, tl.where(before >= goal, 0.7 * over, over)
+            low = middle
+            under = miss
+            over = tl.where(before >= goal, 0.7 * over, over)
             if snaps & (low < high):
                 low = tl.maximum(
                     low, to_rank(_nearest(row, held, from_rank(middle), True, WIDTH, GUIDED))
                 )
         else:
-            high, under, over = middle - 1, tl.where(before < goal, 0.7 * under, under), miss
+            high = middle - 1
+            under = tl.where(before < goal, 0.7 * under, under)
+            over = miss
             if snaps & (low < high):
                 high = tl.minimum(
                     high, to_rank(_nearest(row, held, from_rank(middle), False, WIDTH, GUIDED))
                 )
-        before, rounds = kept, rounds + 1
+        before = kept
+        rounds = rounds + 1
     return from_rank(low)
 
 

@@ -28,12 +28,21 @@ def _pop(waiting: tensor, key: tensor) -> tuple:
 
 @triton.jit
 def judge_greedy(
-    row: tl.tuple, held: tensor, weight: tl.tuple, waiting: tensor, outcome: tensor,
-    table: tl.tuple, value: tensor,
-    KIND: constexpr, K: constexpr, WIDTH: constexpr, GUIDED: constexpr,
-) -> tuple:  # fmt: skip
+    row: tl.tuple,
+    held: tensor,
+    weight: tl.tuple,
+    waiting: tensor,
+    outcome: tensor,
+    table: tl.tuple,
+    value: tensor,
+    KIND: constexpr,
+    K: constexpr,
+    WIDTH: constexpr,
+    GUIDED: constexpr,
+) -> tuple:
     """Returns `outcome` with every child's, and the argmax."""
-    index, best = tl.arange(0, waiting.shape[0]), tl.full((), NONE, tl.int32)
+    index = tl.arange(0, waiting.shape[0])
+    best = tl.full((), NONE, tl.int32)
     for start in range(0, WIDTH, held.shape[0]):
         peaks = block_at(row, held, start, WIDTH, GUIDED) == weight[0]
         best = tl.minimum(best, tl.min(tl.where(peaks, start + tl.arange(0, held.shape[0]), NONE)))
@@ -62,20 +71,35 @@ def _chance(mass: tensor, total: tensor, d: tensor) -> tensor:
 
 @triton.jit
 def judge_sampled(
-    residual: tl.tuple, z: tensor, waiting: tensor, outcome: tensor,
-    table: tl.tuple, value: tensor, uniforms: tensor, uniform_stride: tensor,
-    KIND: constexpr, K: constexpr, FROM_Q: constexpr, WIDTH: constexpr, GUIDED: constexpr,
-) -> tuple:  # fmt: skip
+    residual: tl.tuple,
+    z: tensor,
+    waiting: tensor,
+    outcome: tensor,
+    table: tl.tuple,
+    value: tensor,
+    uniforms: tensor,
+    uniform_stride: tensor,
+    KIND: constexpr,
+    K: constexpr,
+    FROM_Q: constexpr,
+    WIDTH: constexpr,
+    GUIDED: constexpr,
+) -> tuple:
     """Returns `outcome` with the accepted child's, the fresh column if there is none, and `spent`.
 
     BoundedTV goes on as if all were rejected, so that `spent` does not depend on the uniforms.
     """
-    row, weight, marks = residual[0], residual[1], residual[2]
-    index, held = tl.arange(0, waiting.shape[0]), weigh(z, weight)
+    row = residual[0]
+    weight = residual[1]
+    marks = residual[2]
+    index = tl.arange(0, waiting.shape[0])
+    held = weigh(z, weight)
     if FROM_Q and WIDTH > 4096:  # q would not fit beside the row, so both are read in blocks
         held = tl.zeros((4096,), tl.float32)
     zero = tl.full((), 0.0, tl.float32)
-    level, reach, spent = zero, zero + 1, zero
+    level = zero
+    reach = zero + 1
+    spent = zero
     key = tl.min(waiting)
     parent = key < NONE  # a leaf's row of draft_probs may hold anything
     if parent:
@@ -83,8 +107,11 @@ def judge_sampled(
     if parent & FROM_Q:
         total, remaining = recount(residual, held, level, FROM_Q, WIDTH, GUIDED)
     else:
-        total, remaining = total_weight(row, z, weight, WIDTH, GUIDED), zero
-    counted, sound, accepted = total, truth(remaining < INF), tl.full((), 0, tl.int1)
+        total = total_weight(row, z, weight, WIDTH, GUIDED)
+        remaining = zero
+    counted = total
+    sound = truth(remaining < INF)
+    accepted = tl.full((), 0, tl.int1)
     key = tl.where(sound, key, NONE)
 
     while key < NONE:
@@ -105,10 +132,12 @@ def judge_sampled(
                 budget = tl.where(pools, budget_of(allowed, own, total, KIND), -1.0)
                 pooled, members = pool(masses, listed, budget)
                 members = members & (masses > 0)
-            exact, chance = _chance(own, total, d), _chance(own + pooled, total, d)
+            exact = _chance(own, total, d)
+            chance = _chance(own + pooled, total, d)
             passes = truth(uniform < chance) & ~accepted
             outcome = tl.where(passes & (index == child), tl.where(uniform < exact, 1, 2), outcome)
-            accepted, spent = accepted | passes, spent + reach * (chance - exact)
+            accepted = accepted | passes
+            spent = spent + reach * (chance - exact)
             reach *= 1 - chance
             if accepted & ((KIND != BOUNDED_TV) | (key == NONE) | truth(reach == 0)):
                 key = tl.full((), NONE, tl.int32)
@@ -126,7 +155,8 @@ def judge_sampled(
                     left, remaining = recount(residual, held, higher, FROM_Q, WIDTH, GUIDED)
                     counted = left
                 if left > 0:
-                    total, level = left, higher
+                    total = left
+                    level = higher
                 else:  # rounding left nothing
                     tl.debug_barrier()
                     if removes:

@@ -30,16 +30,37 @@ def _store(top: tl.tuple, k: tensor, first: tensor, columns: tensor, scores: ten
 
 @triton.jit
 def noisy_top_k_kernel(
-    top: tl.tuple, k: tensor, rows: tensor, first: tensor,
-    seeds: tensor, seed_stride: tensor, positions: tensor, position_strides: tl.tuple,
-    cond: tensor, cond_strides: tl.tuple, uncond: tensor, uncond_strides: tl.tuple,
-    scales: tensor, scale_stride: tensor, scale: tensor,
-    temperatures: tensor, temperature_stride: tensor, temperature: tensor,
-    top_ks: tensor, top_k_stride: tensor, top_k: tensor,
-    top_ps: tensor, top_p_stride: tensor, top_p: tensor,
-    K: constexpr, GUIDED: constexpr, WIDTH: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
-    request, index = tl.program_id(0).to(tl.int64) // rows, tl.program_id(0).to(tl.int64) % rows
+    top: tl.tuple,
+    k: tensor,
+    rows: tensor,
+    first: tensor,
+    seeds: tensor,
+    seed_stride: tensor,
+    positions: tensor,
+    position_strides: tl.tuple,
+    cond: tensor,
+    cond_strides: tl.tuple,
+    uncond: tensor,
+    uncond_strides: tl.tuple,
+    scales: tensor,
+    scale_stride: tensor,
+    scale: tensor,
+    temperatures: tensor,
+    temperature_stride: tensor,
+    temperature: tensor,
+    top_ks: tensor,
+    top_k_stride: tensor,
+    top_k: tensor,
+    top_ps: tensor,
+    top_p_stride: tensor,
+    top_p: tensor,
+    K: constexpr,
+    GUIDED: constexpr,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+) -> None:
+    request = tl.program_id(0).to(tl.int64) // rows
+    index = tl.program_id(0).to(tl.int64) % rows
     filters = (
         setting(scales, scale_stride, scale, request),
         setting(temperatures, temperature_stride, temperature, request),
@@ -47,7 +68,8 @@ def noisy_top_k_kernel(
         setting(top_ps, top_p_stride, top_p, request),
     )
     position = tl.load(positions + request * position_strides[0] + index * position_strides[1])
-    columns, scores = tl.full((K,), -1, tl.int32), tl.full((K,), -INF, tl.float32)
+    columns = tl.full((K,), -1, tl.int32)
+    scores = tl.full((K,), -INF, tl.float32)
     if position >= 0:
         row = row_at(cond, cond_strides, uncond, uncond_strides, request, index, first, filters[0])
         key = noise_key(seeds + request * seed_stride, position.to(tl.int64))
@@ -57,21 +79,51 @@ def noisy_top_k_kernel(
 
 @triton.jit(do_not_specialize=["batch", "nodes", "max_depth", "max_children"])
 def verify_with_noise_kernel(
-    out: tensor, scratch: tensor, top: tl.tuple, keep: tensor,
-    batch: tensor, nodes: tensor, first: tensor, max_depth: tensor, max_children: tensor,
-    seeds: tensor, seed_stride: tensor, positions: tensor, position_stride: tensor,
-    tokens: tensor, token_strides: tl.tuple, parents: tensor, parent_strides: tl.tuple,
-    cond: tensor, cond_strides: tl.tuple, uncond: tensor, uncond_strides: tl.tuple,
-    scales: tensor, scale_stride: tensor, scale: tensor,
-    temperatures: tensor, temperature_stride: tensor, temperature: tensor,
-    top_ks: tensor, top_k_stride: tensor, top_k: tensor,
-    top_ps: tensor, top_p_stride: tensor, top_p: tensor,
-    ROUNDS: constexpr, K: constexpr, GUIDED: constexpr, WIDTH: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
+    out: tensor,
+    scratch: tensor,
+    top: tl.tuple,
+    keep: tensor,
+    batch: tensor,
+    nodes: tensor,
+    first: tensor,
+    max_depth: tensor,
+    max_children: tensor,
+    seeds: tensor,
+    seed_stride: tensor,
+    positions: tensor,
+    position_stride: tensor,
+    tokens: tensor,
+    token_strides: tl.tuple,
+    parents: tensor,
+    parent_strides: tl.tuple,
+    cond: tensor,
+    cond_strides: tl.tuple,
+    uncond: tensor,
+    uncond_strides: tl.tuple,
+    scales: tensor,
+    scale_stride: tensor,
+    scale: tensor,
+    temperatures: tensor,
+    temperature_stride: tensor,
+    temperature: tensor,
+    top_ks: tensor,
+    top_k_stride: tensor,
+    top_k: tensor,
+    top_ps: tensor,
+    top_p_stride: tensor,
+    top_p: tensor,
+    ROUNDS: constexpr,
+    K: constexpr,
+    GUIDED: constexpr,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+) -> None:
     """With `scratch`, a program a node; otherwise a program a request, which walks its path."""
-    request, own = tl.program_id(0).to(tl.int64), tl.program_id(0) * 0
+    request = tl.program_id(0).to(tl.int64)
+    own = tl.program_id(0) * 0
     if scratch is not None:
-        request, own = request // nodes, tl.program_id(0) % nodes
+        request = request // nodes
+        own = tl.program_id(0) % nodes
         seen = ticket.peek(scratch + request)
     filters = (
         setting(scales, scale_stride, scale, request),
@@ -81,7 +133,8 @@ def verify_with_noise_kernel(
     )
     position = tl.load(positions + request * position_stride).to(tl.int64)
     index = tl.arange(0, 1 << ROUNDS)
-    real, wide = index < nodes, index.to(tl.int64)
+    real = index < nodes
+    wide = index.to(tl.int64)
     token = tl.load(tokens + request * token_strides[0] + wide * token_strides[1], real, other=-1)
     parent = index - 1
     if parents is not None:
@@ -94,8 +147,10 @@ def verify_with_noise_kernel(
     depth = climb(up, (up < index).to(tl.int32), ROUNDS)[1]
 
     # For each node that is judged: its best column, and the first child that holds it.
-    fresh, heir = tl.zeros_like(index), tl.full(index.shape, NONE, tl.int32)
-    columns, scores = tl.full((K,), -1, tl.int32), tl.full((K,), -INF, tl.float32)
+    fresh = tl.zeros_like(index)
+    heir = tl.full(index.shape, NONE, tl.int32)
+    columns = tl.full((K,), -1, tl.int32)
+    scores = tl.full((K,), -INF, tl.float32)
     node = tl.min(tl.where(live & (index == own) & (status == 0), index, NONE))
     while node < NONE:
         row = row_at(cond, cond_strides, uncond, uncond_strides, request, node, first, filters[0])
@@ -104,7 +159,8 @@ def verify_with_noise_kernel(
         columns, scores = pick(row, filters, key, first, K, GUIDED, WIDTH, BLOCK)
         best = tl.sum(tl.where(tl.arange(0, K) == 0, columns, 0))
         child = tl.min(tl.where((up == node) & (index > node) & (column == best), index, NONE))
-        fresh, heir = tl.where(index == node, best, fresh), tl.where(index == node, child, heir)
+        fresh = tl.where(index == node, best, fresh)
+        heir = tl.where(index == node, child, heir)
         node = tl.where(scratch is None, child, NONE)
     if top is not None:
         _store(top, keep, first, columns, scores)
@@ -133,9 +189,16 @@ def noisy_top_k(target: Target, seeds: Tensor, positions: Tensor, k: int) -> lis
     top = empty_top(target, k)
     with launch.on_device(seeds):
         noisy_top_k_kernel[(positions.numel(),)](
-            tuple(top), k, positions.shape[1], target.lo, seeds, seeds.stride(0),
-            *launch.strided(positions, 2), *launch.target(target), **_options(target, k),
-        )  # fmt: skip
+            tuple(top),
+            k,
+            positions.shape[1],
+            target.lo,
+            seeds,
+            seeds.stride(0),
+            *launch.strided(positions, 2),
+            *launch.target(target),
+            **_options(target, k),
+        )
     return top
 
 
@@ -144,15 +207,30 @@ def verify_with_noise(
 ) -> list[Tensor]:
     batch, nodes = drafts.tokens.shape
     out, *top = empty_verdict(target, keep)
-    programs, scratch = batch, None
+    programs = batch
+    scratch = None
     if keep or hardware.block_per_node(batch, nodes, out.device):
-        programs, scratch = batch * nodes, out.new_empty(batch * (nodes + 1))
+        programs = batch * nodes
+        scratch = out.new_empty(batch * (nodes + 1))
     with launch.on_device(out):
         verify_with_noise_kernel[(programs,)](
-            out, scratch, tuple(top) or None, keep,
-            batch, nodes, target.lo, drafts.max_depth, drafts.max_children,
-            seeds, seeds.stride(0), position, position.stride(0),
-            *launch.strided(drafts.tokens, 2), *launch.strided(drafts.parents, 2),
-            *launch.target(target), ROUNDS=rounds(nodes), **_options(target, keep),
-        )  # fmt: skip
+            out,
+            scratch,
+            tuple(top) or None,
+            keep,
+            batch,
+            nodes,
+            target.lo,
+            drafts.max_depth,
+            drafts.max_children,
+            seeds,
+            seeds.stride(0),
+            position,
+            position.stride(0),
+            *launch.strided(drafts.tokens, 2),
+            *launch.strided(drafts.parents, 2),
+            *launch.target(target),
+            ROUNDS=rounds(nodes),
+            **_options(target, keep),
+        )
     return [out, *top]

@@ -11,7 +11,8 @@ from triton.language import constexpr, tensor
 
 from .row import INF, block_at, guide, weigh
 
-REMOVED, DRAFTED = constexpr(1), constexpr(2)
+REMOVED = constexpr(1)
+DRAFTED = constexpr(2)
 _LIFT = constexpr(2.0**64)  # keeps `level` finite when only denormal probabilities are left
 
 
@@ -40,9 +41,13 @@ def restore(marks: tensor, columns: tensor, wanted: tensor) -> None:
 
 @triton.jit
 def _subtract(
-    residual: tl.tuple, weights: tensor, columns: tensor, wanted: tensor, level: tensor,
+    residual: tl.tuple,
+    weights: tensor,
+    columns: tensor,
+    wanted: tensor,
+    level: tensor,
     FROM_Q: constexpr,
-) -> tuple:  # fmt: skip
+) -> tuple:
     q = tl.zeros_like(weights)
     if FROM_Q:
         q = tl.load(residual[3] + columns.to(tl.int64) * residual[4], wanted, other=0.0)
@@ -53,9 +58,14 @@ def _subtract(
 
 @triton.jit
 def gather(
-    residual: tl.tuple, columns: tensor, inside: tensor, level: tensor, touched: tensor,
-    FROM_Q: constexpr, GUIDED: constexpr,
-) -> tuple:  # fmt: skip
+    residual: tl.tuple,
+    columns: tensor,
+    inside: tensor,
+    level: tensor,
+    touched: tensor,
+    FROM_Q: constexpr,
+    GUIDED: constexpr,
+) -> tuple:
     """The residual, z and the lifted q (or 0) at `columns`. See `_block` for `touched`."""
     z = guide(residual[0], columns, inside, GUIDED)[0]
     words = tl.load(residual[2] + (columns >> 4), inside & touched, other=0, cache_modifier=".cg")
@@ -65,15 +75,22 @@ def gather(
 
 @triton.jit
 def _block(
-    residual: tl.tuple, held: tensor, start: tensor, level: tensor, touched: tensor,
-    FROM_Q: constexpr, WIDTH: constexpr, GUIDED: constexpr,
-) -> tuple:  # fmt: skip
+    residual: tl.tuple,
+    held: tensor,
+    start: tensor,
+    level: tensor,
+    touched: tensor,
+    FROM_Q: constexpr,
+    WIDTH: constexpr,
+    GUIDED: constexpr,
+) -> tuple:
     """A block of the residual and of the lifted q, and which of its tokens were drafted.
 
     Unless `touched`, neither the marks nor q are read.
     """
     BLOCK: constexpr = held.shape[0]
-    weights, columns = held, start + tl.arange(0, BLOCK)
+    weights = held
+    columns = start + tl.arange(0, BLOCK)
     if BLOCK < WIDTH:
         weights = weigh(block_at(residual[0], held, start, WIDTH, GUIDED), residual[1])
     r, q = _subtract(residual, weights, columns, (columns < WIDTH) & touched, level, FROM_Q)
@@ -91,11 +108,16 @@ def _block(
 
 @triton.jit
 def recount(
-    residual: tl.tuple, held: tensor, level: tensor,
-    FROM_Q: constexpr, WIDTH: constexpr, GUIDED: constexpr,
-) -> tuple:  # fmt: skip
+    residual: tl.tuple,
+    held: tensor,
+    level: tensor,
+    FROM_Q: constexpr,
+    WIDTH: constexpr,
+    GUIDED: constexpr,
+) -> tuple:
     """The residual's total, and q's over undrafted tokens: infinite if q is no distribution."""
-    total, remaining = 0.0, 0.0
+    total = 0.0
+    remaining = 0.0
     for start in range(0, WIDTH, held.shape[0]):
         r, q, drafted = _block(residual, held, start, level, True, FROM_Q, WIDTH, GUIDED)
         total += tl.sum(r)
@@ -120,15 +142,23 @@ def _first_past(masses: tensor, goal: tensor) -> tuple:
 
 @triton.jit
 def draw(
-    residual: tl.tuple, held: tensor, level: tensor, goal: tensor, touched: tensor,
-    FROM_Q: constexpr, WIDTH: constexpr, GUIDED: constexpr,
-) -> tensor:  # fmt: skip
+    residual: tl.tuple,
+    held: tensor,
+    level: tensor,
+    goal: tensor,
+    touched: tensor,
+    FROM_Q: constexpr,
+    WIDTH: constexpr,
+    GUIDED: constexpr,
+) -> tensor:
     """The lowest column whose cumulative residual exceeds `goal`, else the last with any mass.
 
     It finds a group of eight columns first, since a sum costs far less than a scan.
     """
     BLOCK: constexpr = held.shape[0]
-    first, short, found = tl.full((), 0, tl.int32), goal, tl.full((), 0, tl.int1)
+    first = tl.full((), 0, tl.int32)
+    short = goal
+    found = tl.full((), 0, tl.int1)
     for start in range(0, WIDTH, BLOCK):
         if ~found:
             r = _block(residual, held, start, level, touched, FROM_Q, WIDTH, GUIDED)[0]

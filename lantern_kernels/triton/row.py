@@ -48,9 +48,15 @@ def line(base: tensor, strides: tl.tuple, request: tensor, index: tensor, first:
 
 @triton.jit
 def row_at(
-    cond: tensor, cond_strides: tl.tuple, uncond: tensor, uncond_strides: tl.tuple,
-    request: tensor, index: tensor, first: tensor, cfg_scale: tensor,
-) -> tuple:  # fmt: skip
+    cond: tensor,
+    cond_strides: tl.tuple,
+    uncond: tensor,
+    uncond_strides: tl.tuple,
+    request: tensor,
+    index: tensor,
+    first: tensor,
+    cfg_scale: tensor,
+) -> tuple:
     cond = line(cond, cond_strides, request, index, first)
     uncond = line(uncond, uncond_strides, request, index, first)
     return cond, cond_strides[2], uncond, uncond_strides[2], cfg_scale
@@ -76,7 +82,9 @@ def _mix(cond: tensor, uncond: tensor, scale: tensor) -> tensor:
 def guide(row: tl.tuple, columns: tensor, inside: tensor, GUIDED: constexpr) -> tuple:
     """z at `columns`, -inf where masked or not `inside`; and NaN at each fault, otherwise 0."""
     cond, lowest = _load(row[0], row[1], columns, inside)
-    z, masked, highest = cond, cond <= lowest, cond
+    z = cond
+    masked = cond <= lowest
+    highest = cond
     if GUIDED:
         uncond, lowest = _load(row[2], row[3], columns, inside)
         masked = masked | (uncond <= lowest)
@@ -123,7 +131,8 @@ def _read_plain(row: tl.tuple, WIDTH: constexpr, BLOCK: constexpr, GUIDED: const
     squares = z * z
     if GUIDED:
         uncond, other = _load(row[2], row[3], columns, inside)
-        squares, lowest = tl.fma(uncond, uncond, squares), tl.maximum(lowest, other)
+        squares = tl.fma(uncond, uncond, squares)
+        lowest = tl.maximum(lowest, other)
     plain = truth(tl.sum(tl.where(inside, squares, 0.0)) < lowest * lowest)
     if GUIDED:
         plain = plain & truth(row[4] != 1) & truth(tl.abs(row[4]) < 1e18)
@@ -137,11 +146,15 @@ def _read_long(row: tl.tuple, WIDTH: constexpr, BLOCK: constexpr, GUIDED: conste
     """Deals the row out to BLOCK / 4 lanes, and holds the four highest z of each."""
     columns = tl.arange(0, BLOCK // 4)
     faults = tl.zeros(columns.shape, tl.float32)
-    lows, first = faults + INF, faults - INF
-    second, third, fourth = first, first, first
+    lows = faults + INF
+    first = faults - INF
+    second = first
+    third = first
+    fourth = first
     for start in tl.range(0, WIDTH, BLOCK // 4, loop_unroll_factor=2):
         z, more = guide(row, start + columns, start + columns < WIDTH, GUIDED)
-        faults, lows = faults + more, tl.minimum(lows, tl.where(z == -INF, INF, z))
+        faults = faults + more
+        lows = tl.minimum(lows, tl.where(z == -INF, INF, z))
         first, z = tl.maximum(first, z), tl.minimum(first, z)
         second, z = tl.maximum(second, z), tl.minimum(second, z)
         third, fourth = tl.maximum(third, z), tl.maximum(fourth, tl.minimum(third, z))

@@ -48,19 +48,30 @@ def _left(
 
 @triton.jit
 def sample_kernel(
-    out: tensor, rows: tensor, draws: tensor, probs: tensor, strides: tl.tuple,
-    uniforms: tensor, uniform_strides: tl.tuple, WIDTH: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
+    out: tensor,
+    rows: tensor,
+    draws: tensor,
+    probs: tensor,
+    strides: tl.tuple,
+    uniforms: tensor,
+    uniform_strides: tl.tuple,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+) -> None:
     program = tl.program_id(0).to(tl.int64)
-    request, index = program // rows, program % rows
-    probs, out = line(probs, strides, request, index, 0), out + program * draws
+    request = program // rows
+    index = program % rows
+    probs = line(probs, strides, request, index, 0)
+    out = out + program * draws
     held = _load(probs, strides[2], tl.arange(0, BLOCK), WIDTH)
     for drawn in range(draws):
         total = 0.0
         for start in range(0, WIDTH, BLOCK):
             total += tl.sum(_left(probs, strides[2], held, start, out, drawn, WIDTH))
         goal = total * tl.load(line(uniforms, uniform_strides, request, index, drawn))
-        below, first, last = 0.0, 1 << 30, -1
+        below = 0.0
+        first = 1 << 30
+        last = -1
         for start in range(0, WIDTH, BLOCK):
             weights = _left(probs, strides[2], held, start, out, drawn, WIDTH)
             below, first, last = _scan_for(weights, start, goal, (below, first, last))
@@ -75,7 +86,13 @@ def sample(probs: Tensor, uniforms: Tensor) -> Tensor:
     out = probs.new_empty(uniforms.shape, dtype=torch.int64)
     with launch.on_device(probs):
         sample_kernel[(batch * rows,)](
-            out, rows, draws, probs, probs.stride(), uniforms, uniforms.stride(),
+            out,
+            rows,
+            draws,
+            probs,
+            probs.stride(),
+            uniforms,
+            uniforms.stride(),
             **launch.row_shape(probs.shape[2]),
-        )  # fmt: skip
+        )
     return out

@@ -18,14 +18,16 @@ def _mix(x0: tensor, x1: tensor, BY: constexpr) -> tuple:
 @triton.jit
 def threefry(k0: tensor, k1: tensor, x0: tensor, x1: tensor) -> tuple:
     k2 = k0 ^ k1 ^ 0x1BD11BDA
-    x0, x1 = x0 + k0, x1 + k1
+    x0 = x0 + k0
+    x1 = x1 + k1
     for group in tl.static_range(1, 6):
         x0, x1 = _mix(x0, x1, 13 if group % 2 == 1 else 17)
         x0, x1 = _mix(x0, x1, 15 if group % 2 == 1 else 29)
         x0, x1 = _mix(x0, x1, 26 if group % 2 == 1 else 16)
         x0, x1 = _mix(x0, x1, 6 if group % 2 == 1 else 24)
         k0, k1, k2 = k1, k2, k0
-        x0, x1 = x0 + k0, x1 + k1 + group
+        x0 = x0 + k0
+        x1 = x1 + k1 + group
     return x0, x1
 
 
@@ -37,10 +39,14 @@ def halves(at: tensor) -> tuple:
 
 @triton.jit
 def uniforms_kernel(
-    out: tensor, seeds: tensor, seed_stride: tensor, counter: tensor,
-    counter_stride: tensor, n: tensor,
+    out: tensor,
+    seeds: tensor,
+    seed_stride: tensor,
+    counter: tensor,
+    counter_stride: tensor,
+    n: tensor,
     BLOCK: constexpr,
-) -> None:  # fmt: skip
+) -> None:
     blocks = tl.cdiv(n, BLOCK)
     request = (tl.program_id(0) // blocks).to(tl.int64)
     index = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)

@@ -21,9 +21,16 @@ _BAD_PARAMETER, _BAD_TREE, _BAD_TOKEN, _BAD_LOGITS = (constexpr(int(s)) for s in
 
 @triton.jit
 def read_tree(
-    token: tensor, parent: tensor, valid: tensor, nodes: tensor, first: tensor,
-    max_depth: tensor, max_children: tensor, WIDTH: constexpr, ROUNDS: constexpr,
-) -> tuple:  # fmt: skip
+    token: tensor,
+    parent: tensor,
+    valid: tensor,
+    nodes: tensor,
+    first: tensor,
+    max_depth: tensor,
+    max_children: tensor,
+    WIDTH: constexpr,
+    ROUNDS: constexpr,
+) -> tuple:
     """The status, and for each node its parent (itself if it has none), column and liveness."""
     index = tl.arange(0, 1 << ROUNDS)
     drafted = (index > 0) & (token != -1)
@@ -46,9 +53,18 @@ def read_tree(
 
 @triton.jit
 def write_verdict(
-    out: tensor, request: tensor, batch: tensor, nodes: tensor, first: tensor, status: tensor,
-    up: tensor, column: tensor, outcome: tensor, fresh: tensor, ROUNDS: constexpr,
-) -> tuple:  # fmt: skip
+    out: tensor,
+    request: tensor,
+    batch: tensor,
+    nodes: tensor,
+    first: tensor,
+    status: tensor,
+    up: tensor,
+    column: tensor,
+    outcome: tensor,
+    fresh: tensor,
+    ROUNDS: constexpr,
+) -> tuple:
     """Returns which nodes are on the accepted path, their places in it, and its length."""
     index = tl.arange(0, 1 << ROUNDS)
     passed = (outcome > 0) & (index > 0)
@@ -61,8 +77,10 @@ def write_verdict(
     length = tl.where(status == 0, (best >> 16) + 1, 0)
 
     # A node is on the path if the end is its descendant, and then its depth is its place.
-    end, depth = tl.where(status == 0, 255 - ((best >> 8) & 255), 0), sums >> 8
-    walker, jump = tl.zeros_like(index) + end, up
+    end = tl.where(status == 0, 255 - ((best >> 8) & 255), 0)
+    depth = sums >> 8
+    walker = tl.zeros_like(index) + end
+    jump = up
     distance = tl.maximum(length - 1 - depth, 0)
     for bit in tl.static_range(ROUNDS):
         walker = tl.where(((distance >> bit) & 1) != 0, tl.gather(jump, walker, 0), walker)
@@ -86,31 +104,89 @@ def write_verdict(
 # Only the rows' strides and alignment repay a variant of their own.
 @triton.jit(
     do_not_specialize=[
-        "per_node", "batch", "nodes", "max_depth", "max_children", "codes", "k", "shift",
-        "tokens", "token_stride", "token_step", "parents", "parent_stride", "parent_step",
-        "uniforms", "uniform_stride", "uniform_step", *launch.SETTINGS, "values", "value_stride",
+        "per_node",
+        "batch",
+        "nodes",
+        "max_depth",
+        "max_children",
+        "codes",
+        "k",
+        "shift",
+        "tokens",
+        "token_stride",
+        "token_step",
+        "parents",
+        "parent_stride",
+        "parent_step",
+        "uniforms",
+        "uniform_stride",
+        "uniform_step",
+        *launch.SETTINGS,
+        "values",
+        "value_stride",
     ]
-)  # fmt: skip
+)
 def verify_kernel(
-    out: tensor, spent_out: tensor, scratch: tensor, marks: tensor, per_node: tensor,
-    batch: tensor, nodes: tensor, first: tensor, max_depth: tensor, max_children: tensor,
-    draft_probs: tensor, draft_strides: tl.tuple,
-    tokens: tensor, token_stride: tensor, token_step: tensor,
-    parents: tensor, parent_stride: tensor, parent_step: tensor,
-    uniforms: tensor, uniform_stride: tensor, uniform_step: tensor,
-    cond: tensor, cond_strides: tl.tuple, uncond: tensor, uncond_strides: tl.tuple,
-    scales: tensor, scale_stride: tensor, scale: tensor,
-    temperatures: tensor, temperature_stride: tensor, temperature: tensor,
-    top_ks: tensor, top_k_stride: tensor, top_k: tensor,
-    top_ps: tensor, top_p_stride: tensor, top_p: tensor,
-    values: tensor, value_stride: tensor, number: tensor,
-    neighbors: tensor, neighbor_strides: tl.tuple, codes: tensor, k: tensor, shift: tensor,
-    KIND: constexpr, K: constexpr, GUIDED: constexpr, FROM_Q: constexpr, GREEDY: constexpr,
-    SAMPLING: constexpr, ROUNDS: constexpr, WIDTH: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
+    out: tensor,
+    spent_out: tensor,
+    scratch: tensor,
+    marks: tensor,
+    per_node: tensor,
+    batch: tensor,
+    nodes: tensor,
+    first: tensor,
+    max_depth: tensor,
+    max_children: tensor,
+    draft_probs: tensor,
+    draft_strides: tl.tuple,
+    tokens: tensor,
+    token_stride: tensor,
+    token_step: tensor,
+    parents: tensor,
+    parent_stride: tensor,
+    parent_step: tensor,
+    uniforms: tensor,
+    uniform_stride: tensor,
+    uniform_step: tensor,
+    cond: tensor,
+    cond_strides: tl.tuple,
+    uncond: tensor,
+    uncond_strides: tl.tuple,
+    scales: tensor,
+    scale_stride: tensor,
+    scale: tensor,
+    temperatures: tensor,
+    temperature_stride: tensor,
+    temperature: tensor,
+    top_ks: tensor,
+    top_k_stride: tensor,
+    top_k: tensor,
+    top_ps: tensor,
+    top_p_stride: tensor,
+    top_p: tensor,
+    values: tensor,
+    value_stride: tensor,
+    number: tensor,
+    neighbors: tensor,
+    neighbor_strides: tl.tuple,
+    codes: tensor,
+    k: tensor,
+    shift: tensor,
+    KIND: constexpr,
+    K: constexpr,
+    GUIDED: constexpr,
+    FROM_Q: constexpr,
+    GREEDY: constexpr,
+    SAMPLING: constexpr,
+    ROUNDS: constexpr,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+) -> None:
     """GREEDY and SAMPLING say which kinds of request the batch may hold."""
-    program, sharing = tl.program_id(0), tl.where(per_node != 0, nodes, 1)
-    request, own = (program // sharing).to(tl.int64), program % sharing
+    program = tl.program_id(0)
+    sharing = tl.where(per_node != 0, nodes, 1)
+    request = (program // sharing).to(tl.int64)
+    own = program % sharing
     seen = ticket.peek(scratch + request)
     marks += program.to(tl.int64) * ((WIDTH + 63) // 64 * 4)
     filters = (
@@ -123,7 +199,8 @@ def verify_kernel(
     table = (neighbors, neighbor_strides[0], neighbor_strides[1], codes, k, shift)
 
     index = tl.arange(0, 1 << ROUNDS)
-    real, wide = index < nodes, index.to(tl.int64)
+    real = index < nodes
+    wide = index.to(tl.int64)
     token = tl.load(tokens + request * token_stride + wide * token_step, real, other=-1)
     parent = index - 1
     if parents is not None:
@@ -140,7 +217,8 @@ def verify_kernel(
     if per_node:
         ticket.tag(scratch + request, seen)
 
-    outcome, fresh = tl.zeros_like(index), tl.zeros_like(index)
+    outcome = tl.zeros_like(index)
+    fresh = tl.zeros_like(index)
     spent = tl.zeros(index.shape, tl.float32)
     node = tl.min(tl.where(live & (index == own) & (status == 0), index, NONE))
     while node < NONE:
@@ -159,9 +237,20 @@ def verify_kernel(
                 if filters[1] > 0:
                     q = line(draft_probs, draft_strides, request, node, first)
                     outcome, drawn, cost = judge_sampled(
-                        (row, weight, marks, q, draft_strides[2]), held, waiting, outcome,
-                        table, value, uniforms, uniform_step, KIND, K, FROM_Q, WIDTH, GUIDED,
-                    )  # fmt: skip
+                        (row, weight, marks, q, draft_strides[2]),
+                        held,
+                        waiting,
+                        outcome,
+                        table,
+                        value,
+                        uniforms,
+                        uniform_step,
+                        KIND,
+                        K,
+                        FROM_Q,
+                        WIDTH,
+                        GUIDED,
+                    )
                     spent = tl.where(index == node, cost, spent)
         fresh = tl.where(index == node, drawn, fresh)
         onward = (outcome > 0) & (index > node) & (per_node == 0)
@@ -190,7 +279,10 @@ def verify_kernel(
 
 
 def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
-    logits, tokens, lo, hi = target.logits, drafts.tokens, target.lo, target.hi
+    logits = target.logits
+    tokens = drafts.tokens
+    lo = target.lo
+    hi = target.hi
     batch, nodes = tokens.shape
     out = logits.new_empty(packed_size(batch, nodes), dtype=torch.int64)
     bounded = pooling.kind == rules.BOUNDED_TV
@@ -204,15 +296,29 @@ def verify(target: Target, drafts: Drafts, pooling: Pooling) -> list[Tensor]:
     mixed = isinstance(target.temperature, Tensor)
     with launch.on_device(logits):
         verify_kernel[(programs,)](
-            out, spent, scratch, marks, int(per_node),
-            batch, nodes, lo, drafts.max_depth, drafts.max_children,
+            out,
+            spent,
+            scratch,
+            marks,
+            int(per_node),
+            batch,
+            nodes,
+            lo,
+            drafts.max_depth,
+            drafts.max_children,
             *launch.strided(logits if drafts.probs is None else drafts.probs, 3),
             *(item for x, strides in trees for item in (x, *strides)),
-            *launch.target(target), *launch.setting(pooling.budget), *table,
-            KIND=pooling.kind, K=size, GUIDED=target.uncond is not None,
+            *launch.target(target),
+            *launch.setting(pooling.budget),
+            *table,
+            KIND=pooling.kind,
+            K=size,
+            GUIDED=target.uncond is not None,
             FROM_Q=drafts.probs is not None,
-            GREEDY=mixed or target.temperature == 0, SAMPLING=mixed or target.temperature != 0,
-            ROUNDS=rounds(nodes), **launch.row_shape(hi - lo),
+            GREEDY=mixed or target.temperature == 0,
+            SAMPLING=mixed or target.temperature != 0,
+            ROUNDS=rounds(nodes),
+            **launch.row_shape(hi - lo),
             enable_fp_fusion=False,  # every back end must round z alike, or their ties would differ
-        )  # fmt: skip
+        )
     return [out] if spent is None else [out, spent]

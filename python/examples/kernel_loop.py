@@ -34,7 +34,8 @@ def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **given: An
 @torch.no_grad()
 def generate(model: Any, prompt: list[int], count: int, stop: int) -> tuple[list[int], int]:
     """Greedy decoding of `count` more tokens, or up to `stop`. Also returns the steps taken."""
-    config, device = model.config, model.device
+    config = model.config
+    device = model.device
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     width = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
     shape = config.num_hidden_layers, 2, 1, heads, len(prompt) + count + NODES, width
@@ -44,7 +45,8 @@ def generate(model: Any, prompt: list[int], count: int, stop: int) -> tuple[list
     def forward(tokens: list[int], tree: lk.Tree, prefix: int) -> Tensor:
         """Logits [1,N,V] for a tree that follows `prefix` cached tokens."""
         positions = prefix + tree.depth.to(device)  # siblings share a position
-        ids, step = torch.tensor([tokens], device=device), (cache, tree, prefix)
+        ids = torch.tensor([tokens], device=device)
+        step = (cache, tree, prefix)
         logits = model(ids, position_ids=positions[None], use_cache=False, step=step).logits
         followers.update(zip(tokens, logits[0].topk(3).indices.tolist(), strict=True))
         return logits
@@ -57,7 +59,8 @@ def generate(model: Any, prompt: list[int], count: int, stop: int) -> tuple[list
     new: list[int] = []
     steps = 0
     while len(new) < count and stop not in new:
-        tokens, prefix = (prompt + new)[-1:], len(prompt + new) - 1
+        tokens = (prompt + new)[-1:]
+        prefix = len(prompt + new) - 1
         for parent, path in zip(TREE.parents[1:].tolist(), PATHS, strict=True):
             tokens.append(followers.get(tokens[parent], [0, 1, 2])[path[-1]])
 
@@ -65,7 +68,8 @@ def generate(model: Any, prompt: list[int], count: int, stop: int) -> tuple[list
         verdict = lk.verify(logits, torch.tensor([tokens], device=device), TREE, temperature=0)
         lk.compact_cache(cache, verdict.nodes, prefix)  # the accepted path joins the prefix
 
-        new, steps = new + verdict.tolist()[0], steps + 1
+        new = new + verdict.tolist()[0]
+        steps = steps + 1
     return new[: new.index(stop) + 1 if stop in new else None][:count], steps
 
 
@@ -79,7 +83,8 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     inputs = tokenizer(args.prompt or tokenizer.bos_token, return_tensors="pt").to(device)
-    prompt, stop = inputs.input_ids[0].tolist(), tokenizer.eos_token_id
+    prompt = inputs.input_ids[0].tolist()
+    stop = tokenizer.eos_token_id
     room = model.config.max_position_embeddings - len(prompt) - len(PATHS[-1])
     if not 1 <= args.tokens <= room:
         parser.error(f"--tokens must be at least 1, and this prompt leaves room for {max(room, 0)}")

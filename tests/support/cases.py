@@ -111,12 +111,14 @@ class Case:
 
         Also sets `spent`, in the shape of `Verdict.spent`.
         """
-        found, self.spent = [], []
+        found = []
+        self.spent = []
         rows = [float64(x) for x in (self.logits, self.uncond_logits, self.draft_probs)]
         for b, parents in enumerate(self.parents.expand_as(self.tokens).tolist()):
             oracle = self.oracle(b)
             logits, uncond, draft = (None if x is None else x[b] for x in rows)
-            tokens, uniforms = self.tokens[b].tolist(), self.uniforms[b].tolist()
+            tokens = self.tokens[b].tolist()
+            uniforms = self.uniforms[b].tolist()
             result = oracle.verify(logits, tokens, parents, uniforms, uncond, draft)
             spent = oracle.spent if result[3] == 0 else []
             self.spent.append(spent + [0.0] * (len(tokens) - len(spent)))
@@ -130,10 +132,13 @@ def random_case(seed, batch=3, nodes=None, vocabulary=None, k=None):
     torch.manual_seed(seed)
     nodes = nodes or rng.choice([1, 2, 5, 9, 14])
     vocabulary = vocabulary or rng.choice([2, 5, 16, 67, 300, 1001])
-    shape, dtype = (batch, nodes, vocabulary), rng.choice(FLOATS)
-    lo, hi = 0, vocabulary
+    shape = (batch, nodes, vocabulary)
+    dtype = rng.choice(FLOATS)
+    lo = 0
+    hi = vocabulary
     if vocabulary > 8 and rng.random() < 0.3:
-        lo, hi = rng.choice([1, 4]), vocabulary - rng.randrange(3)
+        lo = rng.choice([1, 4])
+        hi = vocabulary - rng.randrange(3)
 
     # On a grid, guidance is exact in fp32, so ties are the same ties in float64.
     grid = rng.choice([2, 64, 4096])
@@ -141,7 +146,8 @@ def random_case(seed, batch=3, nodes=None, vocabulary=None, k=None):
     uncond = ((logits + 0.3 * torch.randn(shape)) * grid).round() / grid
     draft = (logits + rng.choice([0.1, 1]) * torch.randn(shape))[..., lo:hi].softmax(-1)
     draft = torch.nn.functional.pad(draft, (lo, vocabulary - hi)).to(rng.choice(FLOATS))
-    logits, uncond = logits.to(dtype), uncond.to(dtype)
+    logits = logits.to(dtype)
+    uncond = uncond.to(dtype)
     for x in (logits, uncond):
         masked = torch.rand(shape) < rng.choice([0, 0, 0.2])
         x[masked] = rng.choice([-torch.inf, torch.finfo(dtype).min])
@@ -172,7 +178,8 @@ def random_case(seed, batch=3, nodes=None, vocabulary=None, k=None):
         "top_p": choose([1.0, 1.0, 0.93, 0.37]),
     }
     if rng.random() < 0.6:
-        case.uncond_logits, case.settings["cfg_scale"] = uncond, choose([1.0, 0.0, 3.0, 7.5])
+        case.uncond_logits = uncond
+        case.settings["cfg_scale"] = choose([1.0, 0.0, 3.0, 7.5])
     if rng.random() < 0.5:
         case.draft_probs = draft
     case.rule = rng.choice(["exact", *RULES])

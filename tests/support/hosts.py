@@ -21,6 +21,7 @@ def recorded(host):
 
 
 def follows(tokens, p):
-    counts, p = torch.as_tensor(tokens).bincount(minlength=len(p)), p.double()
+    counts = torch.as_tensor(tokens).bincount(minlength=len(p))
+    p = p.double()
     assert not counts[p == 0].any()
     return stats.chisquare(counts[p > 0], p[p > 0] / p.sum() * len(tokens)).pvalue > 1e-3

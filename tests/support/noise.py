@@ -8,12 +8,14 @@ from .oracle import Oracle
 def _threefry(k0, k1, x0, x1):
     words = [np.atleast_1d(x).astype(np.uint32) for x in (k0, k1, x0, x1)]
     keys = [*words[:2], words[0] ^ words[1] ^ 0x1BD11BDA]
-    x0, x1 = words[2] + keys[0], words[3] + keys[1]
+    x0 = words[2] + keys[0]
+    x1 = words[3] + keys[1]
     for turn, by in enumerate(([13, 15, 26, 6, 17, 29, 16, 24] * 3)[:20], 1):
         x0 = x0 + x1
         x1 = (x1 << by | x1 >> 32 - by) ^ x0
         if turn % 4 == 0:
-            x0, x1 = x0 + keys[turn // 4 % 3], x1 + keys[(turn // 4 + 1) % 3] + turn // 4
+            x0 = x0 + keys[turn // 4 % 3]
+            x1 = x1 + keys[(turn // 4 + 1) % 3] + turn // 4
     return x0, x1
 
 

@@ -13,13 +13,28 @@ class Oracle:
     """`margin` ends as the closest call that it made: fp32 may differ where that is tiny."""
 
     def __init__(
-        self, rule="exact", value=0.0, neighbors=None, offset=0, cfg_scale=1.0, temperature=1.0,
-        top_k=0, top_p=1.0, token_range=None,
-    ):  # fmt: skip
-        self.rule, self.value, self.neighbors, self.offset = rule, value, neighbors, offset
-        self.cfg_scale, self.temperature = cfg_scale, temperature
-        self.top_k, self.top_p, self.token_range = top_k, top_p, token_range
-        self.margin, self.spent = np.inf, []  # BoundedTV's, for each node judged
+        self,
+        rule="exact",
+        value=0.0,
+        neighbors=None,
+        offset=0,
+        cfg_scale=1.0,
+        temperature=1.0,
+        top_k=0,
+        top_p=1.0,
+        token_range=None,
+    ):
+        self.rule = rule
+        self.value = value
+        self.neighbors = neighbors
+        self.offset = offset
+        self.cfg_scale = cfg_scale
+        self.temperature = temperature
+        self.top_k = top_k
+        self.top_p = top_p
+        self.token_range = token_range
+        self.margin = np.inf
+        self.spent = []  # BoundedTV's, for each node judged
 
     def note(self, a, b, scale=1.0):
         self.margin = min(self.margin, abs(a - b) / scale)
@@ -56,7 +71,9 @@ class Oracle:
 
     def pool(self, r, x, budget):
         """The pooled tokens that exist, their mass, and the prefix's length."""
-        members, mass, count = [], 0.0, 0
+        members = []
+        mass = 0.0
+        count = 0
         if self.rule == "exact" or not 0 <= x - self.offset < len(self.neighbors):
             return members, mass, count
         for entry in self.neighbors[x - self.offset]:
@@ -78,25 +95,32 @@ class Oracle:
 
     def sample_node(self, z, q, children, tokens, uniforms):
         """(child, needed pooling, None), or (None, False, fresh token)."""
-        r, reach, spent, tried = self.distribution(z), 1.0, 0.0, []
+        r = self.distribution(z)
+        reach = 1.0
+        spent = 0.0
+        tried = []
         accepted = None
         for child in children:
-            x, u = tokens[child], uniforms[child]
+            x = tokens[child]
+            u = uniforms[child]
             if x in tried or (q is not None and q[x] == 0):
                 continue
             d = np.eye(1, len(r), x)[0] if q is None else q.copy()
             d[tried] = 0
             d /= d.sum()
             tried.append(x)
-            members, mass = [], 0.0
+            members = []
+            mass = 0.0
             if not self.barred[x]:
                 members, mass, _ = self.pool(r, x, self.budget(r[x], d[x], spent, reach))
-            exact, a = min(1, r[x] / d[x]), min(1, (r[x] + mass) / d[x])
+            exact = min(1, r[x] / d[x])
+            a = min(1, (r[x] + mass) / d[x])
             if accepted is None:
                 self.note(u, a)
                 self.note(u, exact)
                 accepted = (child, u >= exact, None) if u < a else None
-            spent, reach = spent + reach * (a - exact), reach * (1 - a)
+            spent = spent + reach * (a - exact)
+            reach = reach * (1 - a)
             if accepted and (self.rule != "bounded" or reach == 0):
                 break  # BoundedTV goes on, only to learn what all the siblings spend
             left = r.copy()
@@ -114,7 +138,10 @@ class Oracle:
 
     def greedy_node(self, z, children, tokens):
         """({passing child: needed pooling}, argmax)."""
-        p, best, passing, tried = self.distribution(z), int(z.argmax()), {}, []
+        p = self.distribution(z)
+        best = int(z.argmax())
+        passing = {}
+        tried = []
         for child in children:
             x = tokens[child]
             if x in tried:
@@ -144,7 +171,8 @@ class Oracle:
                 if not lo <= tokens[n] < hi:
                     return [], [], 0, BAD_TOKEN
 
-        paths, fresh = {0: ([0], 0)}, {}
+        paths = {0: ([0], 0)}
+        fresh = {}
         for node in children:
             if node not in paths:
                 continue

@@ -144,11 +144,13 @@ class Decoder:
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         """The engine runs alike whatever modes the caller is in. Never held across a yield."""
-        device = self._model.device.type
-        if device == "meta":
+        device = self._model.device
+        if device.type == "meta":
             raise BadValue("the model is on the meta device, which holds no weights")
-        autocast = torch.autocast(device, enabled=False)
-        with self._lock, torch.inference_mode(), autocast:
+        autocast = torch.autocast(device.type, enabled=False)
+        # A new thread is on GPU 0, and switching back to it after a launch would take memory there.
+        current = torch.cuda.device(device if device.type == "cuda" else -1)
+        with self._lock, torch.inference_mode(), autocast, current:
             yield
 
     def _new_runner(self, method: Method) -> Runner:

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from unittest import mock
 
 import pytest
 import torch
@@ -127,3 +128,14 @@ def test_the_server_outlives_a_pass_that_raises(broken_pass):
     with decoder.serve() as server:
         assert isinstance(server.submit(0).exception(PATIENCE), ZeroDivisionError)
         assert [server.submit(2).result(PATIENCE)] == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_the_engine_makes_the_models_gpu_current(monkeypatch):
+    decoder = ld.Decoder(llamagen())
+    gpu = torch.device("cuda", 1)
+    switch = mock.MagicMock()
+    monkeypatch.setattr(ld.ImageModel, "device", gpu)
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    with decoder._working():
+        assert switch.mock_calls == [mock.call(gpu), mock.call().__enter__()]

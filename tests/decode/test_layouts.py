@@ -82,7 +82,8 @@ def test_geneval_as_its_evaluator_walks_it(command, lantern):
 
 
 def test_dpg_as_its_evaluator_crops_it_from_two_processes(command, lantern, torchrun):
-    command += ["--prompts", "dpg", "--layout", "dpg", "--npz"]
+    # Only on a CPU do one process and two give the same bytes.
+    command += ["--prompts", "dpg", "--layout", "dpg", "--npz", "--device", "cpu"]
     torchrun(*command, "--out", "out")
     assert {path.name.split(".")[0] for path in Path("out").glob("*.png")} == DPG.keys()
     for name, label in DPG.items():

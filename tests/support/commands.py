@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 
 def records(folder):
@@ -62,6 +63,8 @@ def torchrun():
             "--local-addr=127.0.0.1",
         ]
         command = [*launch, "--nproc-per-node=2", "-m", "lantern_decode", *map(str, arguments)]
+        if torch.cuda.device_count() == 1:  # each process would want a GPU of its own
+            command += ["--device", "cpu"]
         subprocess.run(command, check=True, timeout=300)
 
     return run

@@ -18,10 +18,10 @@ class OnlineSoftmax {
   // Fragments in a saved state. A block's are interleaved, so that its accesses coalesce.
   static constexpr int kSavedFragments = kColumns / 8 + 1;
 
-  // Adds a tile of `values`, with weights 2^(rate * score). `rate` is positive.
-  DEVICE void add(const Scores& scores, float rate, const TileAccess<kColumns>& access,
-                  unsigned values) {
-    keep_in_range(scores, rate);
+  // Adds a tile of `values`, with weights 2^(rate * score). `rate` is positive. `scores` is spent.
+  DEVICE void add(Scores& scores, float rate, const TileAccess<kColumns>& access, unsigned values) {
+    float rates[2] = {rate, rate};
+    keep_in_range(scores, rates);
 #pragma unroll
     for (int down = 0; down < kTileRows / 16; ++down) {
       // Two fragments of a product, side by side, are laid out as one left operand is.
@@ -30,8 +30,8 @@ class OnlineSoftmax {
       for (int i = 0; i < 4; ++i) {
         const int half = i % 2;
         const float* pair = scores[2 * down + i / 2] + 2 * half;
-        weights[i] = pack<kDtype>(power_of_two(fmaf(pair[0], rate, -level_[half])),
-                                  power_of_two(fmaf(pair[1], rate, -level_[half])));
+        weights[i] = pack<kDtype>(power_of_two(fmaf(pair[0], rates[half], -level_[half])),
+                                  power_of_two(fmaf(pair[1], rates[half], -level_[half])));
       }
       // A product with ones sums the weights across lanes, and sums them as they were rounded.
       multiply_add<kDtype>(total_, weights, kOnes, kOnes);
@@ -100,7 +100,11 @@ class OnlineSoftmax {
   // score only in large steps, and most tiles need neither shuffles nor rescaling.
   static constexpr float kHeadroom = 8;
 
-  DEVICE void keep_in_range(const Scores& scores, float rate) {
+  // A level is a rounded product, and `add` subtracts it from exact ones. Past this size the
+  // rounding error could leave the exponent's range, so all of that query's products are rounded.
+  static constexpr float kCoarseLevel = 0x1p20f;
+
+  DEVICE void keep_in_range(Scores& scores, float (&rates)[2]) {
     float highest[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -109,10 +113,11 @@ class OnlineSoftmax {
       for (int i = 1; i < kTileRows / 4; ++i) {
         highest[half] = fmaxf(highest[half], scores[i / 2][2 * half + i % 2]);
       }
-      highest[half] *= rate;
+      highest[half] *= rates[half];
     }
     const float excess = fmaxf(highest[0] - level_[0], highest[1] - level_[1]);
-    if (!__any_sync(kAllLanes, excess > kHeadroom)) return;
+    const float size = fmaxf(fabsf(level_[0]), fabsf(level_[1]));
+    if (!__any_sync(kAllLanes, (excess > kHeadroom) | (size > kCoarseLevel))) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float peak = highest[half];
@@ -120,7 +125,17 @@ class OnlineSoftmax {
       peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
       // Each query decides for itself, so its rounding does not depend on the others in its warp.
       raise(half, peak - level_[half] > kHeadroom ? peak : level_[half]);
+      if (fabsf(level_[half]) > kCoarseLevel) round_products(scores, half, rates[half]);
     }
+  }
+
+  static DEVICE void round_products(Scores& scores, int half, float& rate) {
+#pragma unroll
+    for (int i = 0; i < kTileRows / 4; ++i) {
+      float& score = scores[i / 2][2 * half + i % 2];
+      score = __fmul_rn(score, rate);
+    }
+    rate = 1;
   }
 
   DEVICE void raise(int half, float level) {
@@ -135,7 +150,7 @@ class OnlineSoftmax {
   }
 
   // The exponent that has weight 1. It starts finite: a split may hold no key that a query sees.
-  float level_[2] = {-1e30f, -1e30f};
+  float level_[2] = {-FLT_MAX, -FLT_MAX};
   float total_[4] = {};  // only entries 0 and 2 are used
   float sums_[kColumns / 8][4] = {};
 };

@@ -78,6 +78,23 @@ def test_scores_that_rise_or_fall_along_the_cache(scale, dtype, backend, device)
     assert_rounded(found, q, k, v, visible(parents, 600, 0, 20, 620)[None], scale)
 
 
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_scores_of_any_size(dtype, splits, backend, device, monkeypatch):
+    """Every score is exact, and keys in several tiles tie for the highest."""
+    monkeypatch.setattr(hardware, "key_splits", lambda *_: splits)
+    q = torch.zeros(1, 1, 20, 8, dtype=dtype)
+    q[..., 0] = (-2.0) ** torch.arange(-14, 6)
+    k, v = torch.randn(2, 1, 1, 220, 8).to(dtype)
+    k[..., 0] = 1 + torch.arange(220) % 70
+    parents = random_parents(random.Random(0), 20)
+    seen = visible(parents, 200, 0, 20, 220)[None]
+    for scale in (2.0**14, 2.0**30, 2.0**110):
+        inputs = (x.to(device) for x in (q, k, v))
+        found = lk.tree_attention(*inputs, lk.Tree(parents), 200, scale=scale, backend=backend)
+        assert_rounded(found, q, k, v, seen, scale)
+
+
 def test_a_node_has_the_same_bits_beside_any_others(backend, device):
     q = 4 * torch.randn(1, 1, 30, 64, device=device).half()
     k, v = torch.randn(2, 1, 1, 430, 64, device=device).half()

@@ -35,7 +35,7 @@ OPERATIONS = {
     "likeliest",
     "place_nodes",
 }
-_BUILDS_EVERY_KERNEL = (3, 6)  # and later releases
+_BUILDS_EVERY_KERNEL = (3, 4)  # and later releases
 
 
 def _version() -> str:

@@ -19,6 +19,8 @@ from lantern_decode.models.llamagen_settings import PUBLISHED
 SHAPE = PUBLISHED["FoundationVision/LlamaGen/c2i_B_256.pt"].shape
 TABLE = "The rest of an image, on a CPU"
 
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="is for a machine with no GPU")
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

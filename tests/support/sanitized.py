@@ -59,6 +59,7 @@ def run():
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
 
 
+@torch.no_grad()
 def block(backend, x, cache, parents, root, start, rates, gain, *matrices):
     tree = dynamic_tree(parents, backend)
     rotation = Rotation(Rotary(rates), -start, root, tree.depth)

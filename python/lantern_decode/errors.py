@@ -1,5 +1,7 @@
 """Refusals of bad input. The command line prints one as a line, and any other error as a bug."""
 
+__all__ = ["BadType", "BadValue", "MissingLibrary", "Refusal"]
+
 
 class Refusal(Exception):
     """Input that cannot be used. The message names the cause, and the remedy if there is one."""

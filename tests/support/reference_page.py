@@ -2,12 +2,18 @@
 
 import argparse
 import enum
+import functools
 import inspect
+import re
+import types
 from pathlib import Path
 
 import lantern_decode as ld
 import lantern_kernels as lk
+from lantern_decode import demo, errors, jobs
 from lantern_decode.cli.main import parser
+from lantern_decode.demo import gpt
+from lantern_kernels import selfcheck
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 HEAD = """\
@@ -16,34 +22,72 @@ HEAD = """\
 Every public name and flag. Releases keep all of them working. `help(name)` gives shapes and
 details. `tests/support/reference_page.py` makes this page, and a test keeps it current.
 """
-NOT_MADE_BY_USERS = {"Rule", "Verdict", "NoisyVerdict", "Result", "Drafter", "AssumedSetting"}
+MODULES = [lk, lk.nn, lk.drafting, selfcheck]
+MODULES += [getattr(lk.adapters, name) for name in lk.adapters.__all__]
+MODULES += [ld, jobs, errors, demo, gpt]
+NOT_MADE_BY_USERS = {"Rule", "Verdict", "NoisyVerdict", "Step", "Result", "Drafter", "Grown"}
+# A class lists its documented methods and properties, unless only these are public.
+MEMBERS = {
+    "Drafter": ["propose", "allocate", "observe"],
+    "ImageModel": [
+        *("condition", "embed", "forward", "head", "codebook", "decode", "encode", "stride"),
+        *("check", "truncates", "rotary", "tokenize", "image_size", "grid_size", "weight_dtype"),
+    ],
+    "Method": [],
+    "Grown": [],
+    "Context": ["positions", "attend"],
+    "Prefix": [],
+}
+CONSTANTS = {
+    "MAX_NODES": "The most nodes that a tree may have.",
+    "MODEL": "The path of the built-in model's weights.",
+    "VQ": "The path of its VQGAN.",
+    "DRAFTER": "The path of its drafter.",
+    "CFG_SCALE": "Its guidance scale.",
+    "CLASSES": "The names of its classes.",
+}
+MODEL_ATTRIBUTES = (
+    "A model's attributes `grid`, `length`, `vocabulary`, `device`, `dtype`, `cfg_scale`, `top_k` "
+    "and `vq` are public too."
+)
 
 
 def row(*cells):
     return "| " + " | ".join(" ".join(str(c).split()).replace("|", "\\|") for c in cells) + " |"
 
 
+def summary(value):
+    return inspect.getdoc(value).split("\n\n")[0]
+
+
 def entry(name, value):
-    if name in NOT_MADE_BY_USERS or isinstance(value, enum.EnumType):
-        call = name
-    else:
-        parameters = inspect.signature(value).parameters.values()
-        bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-        call = f"{name}{inspect.Signature(bare)}"
-    return row(f"`{call}`", inspect.getdoc(value).split("\n\n")[0])
+    if name in CONSTANTS:
+        return row(f"`{name}`", CONSTANTS[name])
+    special = inspect.isclass(value) and issubclass(value, (enum.Enum, BaseException))
+    if special or name in NOT_MADE_BY_USERS or not callable(value):
+        return row(f"`{name}`", summary(value))
+    parameters = inspect.signature(value).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    signature = re.sub(r"<function .*?>", "...", str(inspect.Signature(bare)))
+    return row(f"`{name}{signature}`", summary(value))
+
+
+def members(name, value):
+    if not inspect.isclass(value) or issubclass(value, enum.Enum):
+        return []
+    kinds = (types.FunctionType, classmethod, property, functools.cached_property)
+    found = [x for x, member in vars(value).items() if isinstance(member, kinds) and member.__doc__]
+    return MEMBERS.get(name, [x for x in found if not x.startswith("_")])
 
 
 def module_table(module):
     lines = [f"\n## {module.__name__}\n", row("Name", "What it is"), "|---|---|"]
     for name in module.__all__:
         value = getattr(module, name)
-        if not callable(value):
-            continue
-        lines.append(entry(name, value))
-        for method in vars(value) if name in ("Tree", "Verdict", "Decoder") else ():
-            if not method.startswith("_") and inspect.isroutine(getattr(value, method)):
-                lines.append(entry(f"{name}.{method}", getattr(value, method)))
-    return lines
+        if not inspect.ismodule(value):
+            lines.append(entry(name, value))
+            lines += [entry(f"{name}.{x}", getattr(value, x)) for x in members(name, value)]
+    return [*lines, "", MODEL_ATTRIBUTES] if module is ld else lines
 
 
 def flag_rows(command):
@@ -69,8 +113,7 @@ def command_tables():
 
 
 def text():
-    modules = [lk, *(getattr(lk.adapters, name) for name in lk.adapters.__all__), ld]
-    lines = [line for module in modules for line in module_table(module)]
+    lines = [line for module in MODULES for line in module_table(module)]
     return HEAD + "\n".join([*lines, *command_tables()]) + "\n"
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from . import MODEL
 
+__all__ = ["GPT"]
+
 _HEAD_DIM = 64
 
 

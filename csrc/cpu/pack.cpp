@@ -26,6 +26,7 @@ void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t byt
 }
 
 // Deals out a panel, given as kPanel rows of words that start `step` words apart.
+template <class T>
 void deal(const float* rows, int64_t step, const Tensor& panels, int64_t panel) {
   const int64_t lines = kStreams * panels.size(2);
   const int64_t stream_bytes = panels.size(1) * panels.size(2) * kLine;
@@ -34,9 +35,16 @@ void deal(const float* rows, int64_t step, const Tensor& panels, int64_t panel) 
     alignas(kLine) float square[kLanes][kPanel];
     for (int row = 0; row < kPanel; row += kLanes)
       transpose(rows + row * step + line, step, square[0] + row, kPanel);
-    for (int64_t i = line; i < std::min(line + kLanes, lines); ++i)
-      std::memcpy(first + i % kStreams * stream_bytes + i / kStreams * kLine, square[i - line],
-                  kLine);
+    for (int64_t i = line; i < std::min(line + kLanes, lines); ++i) {
+      char* const to = first + i % kStreams * stream_bytes + i / kStreams * kLine;
+      if constexpr (std::is_same_v<T, Half>) {
+        const Half* pairs = reinterpret_cast<const Half*>(square[i - line]);
+        for (int j = 0; j < 2 * kPanel; ++j)
+          reinterpret_cast<Half*>(to)[j % 2 * kPanel + j / 2] = pairs[j];
+      } else {
+        std::memcpy(to, square[i - line], kLine);
+      }
+    }
   }
 }
 
@@ -66,7 +74,7 @@ void pack_panels(const Pack& a, int64_t begin, int64_t end) {
         }
       }
     }
-    deal(reinterpret_cast<const float*>(rows.data()), step * sizeof(T) / 4, a.panels, panel);
+    deal<T>(reinterpret_cast<const float*>(rows.data()), step * sizeof(T) / 4, a.panels, panel);
   }
 }
 

@@ -45,19 +45,22 @@ inline Ints add_pairs(Ints sums, Ints weights, Ints pair) {
 #endif
 }
 
-// The first or second input of each lane's word.
+// The first or second input of a line, for a vector of outputs from `at` on.
 template <class T>
-inline Floats load_input(const char* words, int second) {
-  const Words bits = load_bits<Words>(words);
-  if constexpr (std::is_same_v<T, float>) {
-    return Floats(bits);
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
+inline Floats load_input(const char* at, int second) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const Words bits = load_bits<Words>(at);
     return Floats(second ? bits & 0xffff0000 : bits << 16);
   } else {
-    Half halves[2 * kLanes];
-    store_shorts(halves, bits, bits >> 16);
-    return load(halves + second * kLanes);
+    return load(reinterpret_cast<const T*>(at) + second * kPanel);
   }
+}
+
+// `x` is computed before any load that follows.
+inline void settle([[maybe_unused]] Floats& x) {
+#if defined(LANTERN_AVX512) || defined(LANTERN_AVX2) || defined(LANTERN_SSE2)
+  asm volatile("" : "+v"(x) : : "memory");
+#endif
 }
 
 // Some groups of a pair of panels, and the prefetching that overlaps their arithmetic.
@@ -81,7 +84,7 @@ template <class T, int rows, int wide>
   const int64_t stream_bytes = chunk.stream_bytes;
   const int64_t pace = chunk.pace;
   const auto offset = [=](int output) {
-    return output / kPanel * panel_bytes + output % kPanel * 4;
+    return output / kPanel * panel_bytes + output % kPanel * (std::is_same_v<T, Half> ? 2 : 4);
   };
   const char* line = chunk.first + offset(column);
   uintptr_t ahead = chunk.ahead;
@@ -124,7 +127,9 @@ template <class T, int rows, int wide>
 #pragma GCC unroll 4
             for (int j = 0; j < wide; ++j) sums[r][j] = fma(input, weights[j], sums[r][j]);
           }
-          if constexpr (rows * wide > 8) asm("" ::: "memory");  // no register can keep the words
+          // Or the compiler reorders the sums across steps, and runs out of registers.
+#pragma GCC unroll 12
+          for (int i = 0; i < rows * wide; ++i) settle(sums[i / wide][i % wide]);
         }
       }
     }
@@ -138,11 +143,12 @@ template <class T, int rows, int wide>
   }
 }
 
-// A tile's vectors of outputs. It takes eight sums to hide the latency of `fma`.
+// A tile's vectors of outputs. Few rows take a whole line at once, and two lines of 16-bit floats,
+// whose sums would otherwise wait for each other.
 template <class T>
 constexpr int tile_vectors(int rows) {
-  return rows <= 2 && (!std::is_same_v<T, int16_t> || kLanes == 4) ? std::min(4, kPair / kLanes)
-                                                                   : 2;
+  const bool narrow_floats = sizeof(T) < sizeof(Input<T>);
+  return rows <= 2 && (kLanes == 4 || (kLanes == 8 && narrow_floats)) ? 4 : 2;
 }
 
 template <class T, int most = kTileRows>

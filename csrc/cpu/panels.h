@@ -1,10 +1,13 @@
 // The layout of a packed weight, and the rounding to int16 that keeps every sum within int32.
 //
 // A line is 64 bytes: a 32-bit word for each of a panel's 16 outputs. A word holds one fp32 input,
-// or two 16-bit ones. A panel's lines are dealt in turn to four streams, because a core reads four
-// half again as fast as one. So a weight is [streams, panels, groups, line], where a group is one
-// line from each stream. Zeros fill out the last group, and an even number of panels. The layout is
-// the same for every instruction set, so a pickled model runs on any CPU.
+// or two 16-bit ones. Only fp16 differs, because it widens from adjacent numbers: its line has the
+// 16 first inputs, and then the 16 second ones.
+//
+// A panel's lines are dealt in turn to four streams, because a core reads four half again as fast
+// as one. So a weight is [streams, panels, groups, line], where a group is one line from each
+// stream. Zeros fill out the last group, and an even number of panels. The layout is the same for
+// every instruction set, so a pickled model runs on any CPU.
 #pragma once
 
 #include <cmath>

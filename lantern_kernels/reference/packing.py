@@ -45,7 +45,9 @@ def pack(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     per_word = line // PANEL
     padding = (0, groups * STREAMS * per_word - inputs, 0, panels * PANEL - outputs)
     words = F.pad(weight.to(dtype), padding).reshape(panels, PANEL, groups, STREAMS, per_word)
-    return words.permute(3, 0, 2, 1, 4).contiguous().view(shape), scales
+    lines = words.permute(3, 0, 2, 1, 4)
+    lines = lines.mT if dtype == torch.float16 else lines
+    return lines.contiguous().view(shape), scales
 
 
 def unpack(panels: Tensor, scales: Tensor | None, outputs: int, inputs: int) -> Tensor:
@@ -53,7 +55,11 @@ def unpack(panels: Tensor, scales: Tensor | None, outputs: int, inputs: int) -> 
     _, count, groups, line = panels.shape
     per_word = line // PANEL
     values = panels if scales is None else panels.float()
-    words = values.view(STREAMS, count, groups, PANEL, per_word).permute(1, 3, 2, 0, 4)
+    if panels.dtype == torch.float16:
+        lines = values.unflatten(3, (per_word, PANEL)).mT
+    else:
+        lines = values.unflatten(3, (PANEL, per_word))
+    words = lines.permute(1, 3, 2, 0, 4)
     weight = words.reshape(count * PANEL, groups * STREAMS * per_word)[:outputs, :inputs]
     return weight.contiguous() if scales is None else weight * scales[:, None]
 

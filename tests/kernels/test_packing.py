@@ -69,8 +69,8 @@ def worst_rows(inputs):
     return torch.stack(rows)
 
 
-# At 16,900 and 67,599 inputs, equal entries scaled to the full norms would just round up.
-@pytest.mark.parametrize("inputs", [1, 4, 5, 768, 11008, 16900, 67599, 300_001])
+# At 4,096 and 11,008 inputs, equal entries scaled to the full norms would round up, and overflow.
+@pytest.mark.parametrize("inputs", [1, 4, 5, 768, 4096, 11008, 300_001])
 def test_no_input_overflows_a_sum(inputs, each_set):
     """A row against itself, or its opposite, is where Cauchy-Schwarz is an equality."""
     rows = worst_rows(inputs)

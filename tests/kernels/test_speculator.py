@@ -201,6 +201,21 @@ def test_the_audit_allows_for_rounding(filters):
     assert (rounded[..., 0] != spec.tokens).any()
 
 
+@pytest.mark.parametrize("rounding", [-0.015, 0.015], ids=["cuts a token", "keeps a token"])
+def test_the_audit_allows_for_rounding_of_the_mass_before_the_top_p_cut(rounding):
+    """Token 0 holds top_p itself, so rounding decides on token 1, far as that is from token 2."""
+    logits = torch.tensor([0.6, 0.3, 0.09, 0.01]).log().expand(2, 40, 4)
+    error = torch.tensor([rounding, 0, 0, 0])
+    settings = {"top_p": torch.tensor([0.6, 0.95]), "temperature": torch.tensor([1.0, 0.0])}
+    spec = lk.Speculator(logits[:, 0] - error, length=40, seeds=[0, 1], nodes=1, **settings)
+    for _ in spec:
+        spec.accept(logits[:, :1] - error)
+    assert spec.tokens[0].any() == (rounding > 0)
+    spec.audit(logits + error)
+    with pytest.raises(ValueError, match="request 0"):
+        spec.audit(logits + 100 * error)
+
+
 def test_a_fault_raises_and_leaves_the_step_open():
     spec = lk.Speculator(torch.zeros(2, 5), length=6, seeds=[0, 1], nodes=3)
     with pytest.raises(RuntimeError, match="no step awaits"):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core import checks, rules
+from ..ops.distribution import distribution
 from ..speculator import Speculator, Step
 from ._filters import trailing_filters
 from ._passes import Conditional, Unconditional, audit_once, refuse_changing_rotation
@@ -62,10 +63,19 @@ class _Sequences:
     So those that keep state, such as a grammar, need no rollback.
     """
 
-    def __init__(self, prompt: Tensor, processors: list[Any], criteria: Any, config: Any) -> None:
+    def __init__(
+        self, prompt: Tensor, processors: list[Any], criteria: Any, config: Any, exact: bool
+    ) -> None:
         self.ids = prompt
         self.finished = torch.zeros(len(prompt), dtype=torch.bool, device=prompt.device)
         self.processors, self.filters = trailing_filters(processors)
+        # transformers' top-p cuts some of the tokens that tie at its edge, as bf16 logits often do,
+        # and the kernels keep them all. So it runs as it is, unless the tokens it cuts may pool.
+        self.draft_filters: dict[str, Any] = {}
+        if exact and config.do_sample and "top_p" in self.filters:
+            self.draft_filters = self.filters
+            self.processors = processors
+            self.filters = {}
         self._warpers = processors[len(self.processors) :]  # what `filters` stands for
         self._criteria = criteria
         self.pad = None  # what a finished sequence emits. With no end token, it just goes on
@@ -153,7 +163,8 @@ def speculative_generate(
     length = max(1, (stopping_criteria.max_length or config.max_length) - prompt_length)
     processors = list(logits_processor)
     guidance = processors.pop(0) if processors and _is_guidance(processors[0]) else None
-    sequences = _Sequences(input_ids, processors, stopping_criteria, config)
+    exact = isinstance(rule, rules.Exact) or nodes == 1
+    sequences = _Sequences(input_ids, processors, stopping_criteria, config, exact)
 
     cond = Conditional(model, input_ids, config, model_kwargs, nodes)
     refuse_changing_rotation(model, int(cond.cache.get_seq_length()) + length - 1)
@@ -177,7 +188,8 @@ def speculative_generate(
         **filters,
     )
     # A temperature that is no setting of ours must still reach the rows that make drafts.
-    temperature = 1.0 if "temperature" in filters else config.temperature or 1.0
+    has_temperature = "temperature" in filters | sequences.draft_filters
+    temperature = 1.0 if has_temperature else config.temperature or 1.0
     sequences.append(spec.tokens[:, 0])
     while not sequences.finished.all() and (step := next(spec, None)):
         width = step.tokens.shape[1]
@@ -187,9 +199,13 @@ def speculative_generate(
         scores = guided(logits)
         emitted = _follow(spec, step, sequences, scores, logits[0])
         scores[:, emitted:].div_(temperature).nan_to_num_(nan=0.0, posinf=0.0)
+        if sequences.draft_filters and emitted < width:
+            p = distribution(scores[:, emitted:], **sequences.draft_filters)
+            scores[:, emitted:] = p.log()
         spec._accept(scores, None, emitted)
         for passes in streams:
             passes.cache.crop(emitted - width)
+    cond.stop_recording()
 
     if not config.return_dict_in_generate:
         return sequences.ids

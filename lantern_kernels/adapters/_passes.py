@@ -63,6 +63,12 @@ class _Passes:
         else:
             record()
 
+    def stop_recording(self) -> None:
+        """A caller who goes on with the cache never crops it, so its recorded past would grow."""
+        for layer in getattr(self.cache, "self_attention_cache", self.cache).layers:
+            if hasattr(layer, "record_past"):
+                layer.record_past = False
+
     def run(self, generated: Tensor, nodes: int, cache: Any) -> Tensor:
         """Logits [B,nodes,V] for the last `nodes` of the `generated` tokens [B,T]."""
         raise NotImplementedError

@@ -177,6 +177,37 @@ def test_sequences_end_early_and_leave_the_same_cache():
     assert len(lengths) > 2
 
 
+def test_a_cache_that_goes_on_without_drafts_keeps_only_its_window():
+    model, inputs = sliding_qwen()
+    options = {"max_new_tokens": 10, "return_dict_in_generate": True}
+    caches = []
+    for first in (model.generate(**inputs, **options), speculate(model, **inputs, **options)):
+        name = next(key for key in first if isinstance(first[key], transformers.Cache))
+        mask = torch.cat([inputs["attention_mask"], torch.ones(2, 10, dtype=torch.int64)], 1)
+        known = {"attention_mask": mask, name: first[name]}
+        caches.append(cache_of(model.generate(first.sequences, **known, **options)))
+    torch.testing.assert_close(*caches, atol=1e-4, rtol=0)
+
+
+def test_top_p_cuts_the_tied_tokens_that_generate_cuts():
+    """Logits in bf16 often tie at the cut, and there `verify` would keep them all."""
+    model, inputs = qwen()
+    model.lm_head.weight.data.zero_()
+    options = inputs | {"max_new_tokens": 60, "do_sample": True, "top_p": 0.3, "temperature": 0.7}
+    theirs = model.generate(**options)[:, 5:]
+    assert torch.equal(speculate(model, **options)[:, 5:].unique(), theirs.unique())
+
+
+def test_top_p_shapes_the_drafts_too():
+    model, inputs = qwen()
+    row = torch.arange(12.0) / 4
+    model.lm_head.register_forward_hook(lambda _, __, logits: row.expand_as(logits))
+    options = inputs | {"max_new_tokens": 60, "do_sample": True, "top_p": 0.3, "temperature": 4.0}
+    plain = speculate(model, nodes=1, seed=0, **options)
+    passes = counted(model)
+    assert torch.equal(speculate(model, seed=0, **options), plain) and len(passes) < 20
+
+
 def test_a_prompt_of_embeddings():
     model, _ = qwen()
     options = {"inputs_embeds": torch.randn(2, 3, 32), "max_new_tokens": 12}

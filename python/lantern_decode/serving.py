@@ -42,6 +42,8 @@ class Server:
         self._taken: set[int] = set()  # jobs that have left the queue; only the thread uses it
 
     def __enter__(self) -> "Server":
+        if self._thread.ident is not None:
+            raise RuntimeError("a server lasts for one block; call `decoder.serve()` again")
         self._open = True
         self._thread.start()
         return self

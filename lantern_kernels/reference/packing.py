@@ -43,8 +43,9 @@ def pack(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     shape = panels_shape(outputs, inputs, dtype)
     _, panels, groups, line = shape
     per_word = line // PANEL
-    padding = (0, groups * STREAMS * per_word - inputs, 0, panels * PANEL - outputs)
-    words = F.pad(weight.to(dtype), padding).reshape(panels, PANEL, groups, STREAMS, per_word)
+    padded = weight.new_zeros((panels * PANEL, groups * STREAMS * per_word), dtype=dtype)
+    padded[:outputs, :inputs] = weight
+    words = padded.view(panels, PANEL, groups, STREAMS, per_word)
     lines = words.permute(3, 0, 2, 1, 4)
     lines = lines.mT if dtype == torch.float16 else lines
     return lines.contiguous().view(shape), scales

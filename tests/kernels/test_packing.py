@@ -69,8 +69,8 @@ def worst_rows(inputs):
     return torch.stack(rows)
 
 
-# At 4,096 and 11,008 inputs, equal entries scaled to the full norms would round up, and overflow.
-@pytest.mark.parametrize("inputs", [1, 4, 5, 768, 4096, 11008, 300_001])
+# At 1,280 and 4,096 inputs, equal entries scaled to the full norms would round up, and overflow.
+@pytest.mark.parametrize("inputs", [1, 4, 5, 1280, 4096, 11008, 300_001])
 def test_no_input_overflows_a_sum(inputs, each_set):
     """A row against itself, or its opposite, is where Cauchy-Schwarz is an equality."""
     rows = worst_rows(inputs)

@@ -1,5 +1,6 @@
 """Which draft runs, under which rule and at what size. Nothing else decides that."""
 
+import inspect
 import itertools
 import numbers
 from collections.abc import Mapping, Sequence
@@ -55,6 +56,18 @@ class Own:
 
     key: str
     value: Any = field(default=None, compare=False)  # a draft's may make a Drafter from the model
+
+    def check_takes(self, what: str, *arguments: str) -> None:
+        """Refuses a function that cannot be called with these. A rule may also take `depth`."""
+        if not inspect.isfunction(self.value):
+            return
+        signature = inspect.signature(self.value)
+        depth = {"depth": 1} if what == "rule" and "depth" in signature.parameters else {}
+        try:
+            signature.bind(*arguments, **depth)
+        except TypeError:
+            name = self.key.partition("@")[0]
+            raise BadType(f"the {what} {name} must take ({', '.join(arguments)})") from None
 
 
 @dataclass(frozen=True)
@@ -285,8 +298,11 @@ def _check_names(draft: object, rule: object) -> None:
     named = isinstance(draft, str) and draft in DRAFTS
     if not (named or draft is None or isinstance(draft, (Drafter, Own))):
         raise BadValue(f"draft must be one of {', '.join(DRAFTS)} or a Drafter, not {draft!r}")
+    if isinstance(draft, Own):
+        draft.check_takes("draft", "model")
     named = isinstance(rule, str) and rule in RULES
     if isinstance(rule, Own):
+        rule.check_takes("rule", "p", "q", "token")
         named = rule.value is None  # as a stored one is
         rule = rule.value
     function = callable(rule) and not isinstance(rule, type)

@@ -67,11 +67,15 @@ def test_states_equal_a_padded_batchs(encoder):
     ("caption", "message"),
     [
         ("海边的灯塔", "leaves nothing of '海边的灯塔'"),
+        ("一只狐狸，在雪地里。", "leaves nothing"),
+        ("3只狐狸", "leaves nothing"),
+        ("눈 속의 여우, 4k", "leaves nothing"),
+        ("🦊", "leaves nothing"),
         ("https://example.com/fox", "leaves nothing"),
         ("a \ud83d fox", r"character 3 is the lone surrogate '\\ud83d'"),
         ("a" * 10**7, "the limit is 10,000"),
     ],
-    ids=["Chinese", "link", "surrogate", "long"],
+    ids=["Chinese", "punctuated", "counted", "Korean", "emoji", "link", "surrogate", "long"],
 )
 def test_a_caption_that_cannot_be_read_is_refused(caption, message, encoder):
     model = load(encoder)
@@ -79,6 +83,7 @@ def test_a_caption_that_cannot_be_read_is_refused(caption, message, encoder):
         with pytest.raises(BadValue, match=message):
             check(caption)
     model.check("")
+    model.check("a sign that says 你好 🦊")
     assert "encoder" not in vars(model.captions)  # checking needs no weights
 
 

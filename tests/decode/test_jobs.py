@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -167,3 +168,37 @@ def test_captions_that_cannot_be_drawn_are_each_named(lantern, no_weights, tmp_p
 def test_unquoted_words_are_shown_as_the_prompts_that_they_are(lantern, tmp_path):
     printed = lantern("generate", *JANUS, "--prompt", "a", "red", "fox", "--out", tmp_path)
     assert "(3): 'a', 'red', 'fox'" in printed and '--prompt "a red fox"' in printed
+
+
+def test_a_cut_negative_prompt_is_said(lantern, tmp_path):
+    flags = ["--prompt", "a fox", "--negative-prompt", "red " * 20, "--out", tmp_path]
+    assert "longer than the model reads" in lantern("generate", *LLAMAGEN, *flags)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("generate --count 1 --rule own.py:score", "the rule score must take (p, q, token)"),
+        ("generate --count 1 --draft own.py:rule", "the draft rule must take (model)"),
+        ("sweep --score own.py:rule", "the score rule must take (images, prompts)"),
+        ("generate --count 1 --rule ~no-such-user/own.py:rule", "does not exist"),
+        ("generate --count 1 --vq ~no-such-user/vq.pt", "does not exist"),
+        ("train-drafter --samples 2 --lr 1e39", "--lr"),
+        ("train-drafter --images one", "at least 2"),
+    ],
+)
+def test_mistakes_are_refused_before_the_weights(command, message, model, lantern, no_weights):
+    Path("own.py").write_text("def rule(p, q, token, depth): ...\ndef score(images, prompts): ...")
+    Path("one/0").mkdir(parents=True)
+    Path("one/0/a.txt").write_text("0")
+    Path("one/0/a.png").touch()
+    no_weights()
+    name, *flags = command.split()
+    assert message in lantern(name, "--model", "demo", "--out", "out", *flags, fails=True)
+
+
+def test_a_drafter_with_a_bad_epsilon_is_refused(tmp_path):
+    shutil.copytree(DATA / "format1/drafter", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text('{"rms_norm_eps": "small"}')
+    with pytest.raises(Refusal, match="rms_norm_eps must be a positive number"):
+        ld.load_drafter(tmp_path, saved_model(DATA / "format1"))

@@ -70,12 +70,25 @@ def test_a_table_counts_wherever_it_lies(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*no images that Pillow reads")
-def test_a_table_of_another_name_is_not_overruled(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("labels.csv", "image,label\n0/a.png,7\n1/b.png,8"),
+        ("labels.csv", "id,Label\na,7\nb,8"),
+        ("val.txt", "0/a.png 7\r\n1/b.png 8\r\n"),
+        ("0/a.json", '{"class_id": 7}'),
+        ("0/a.cls", "7"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*are no images")
+def test_labels_in_another_file_are_not_overruled(name, text, tmp_path):
     write_images(tmp_path, ["0/a.png", "1/b.png"])
     (tmp_path / "notes.csv").write_text("day,count\nmonday,2")
+    (tmp_path / "boxes.txt").write_text("a.png\t0\t10\t63\t58")  # as in Tiny ImageNet
+    (tmp_path / "1/b.json").write_text('{"width": 2}')
     assert labels(tmp_path) == [0, 1]
-    (tmp_path / "labels.csv").write_text("image,label\n0/a.png,7\n1/b.png,8")
-    with pytest.raises(BadValue, match="labels.csv lists the images"):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(BadValue, match=f"{name} or the folders"):
         labels(tmp_path)
 
 
@@ -97,6 +110,7 @@ def test_a_table_of_another_name_is_not_overruled(tmp_path):
         ("batch0 batch1", 10, "2 named classes"),
         ("a b c", 2, "3 named classes"),
         ("Bag Boot Coat Dress Pullover Sandal Shirt Sneaker Top Trouser", 10, "Fashion-MNIST"),
+        ("bags boots coats dresses hats sandals shirts sneakers tops trousers", 10, "Fashion"),
         pytest.param(" ".join(f"bird{chr(0x4E00 + n)}" for n in range(1000)), 1000, "ids", id="1k"),
         ("train unsorted", 10, "has no label"),
         ("3 7 unsorted", 10, "not all numbers"),

@@ -35,6 +35,8 @@ FILES |= {
     "list.jsonl": FILES["p.json"],
     "mjhq.json": json.dumps({f"a{i}": {"prompt": p} for i, p in enumerate(PROMPTS)}),
     "named.json": json.dumps({"version": 2, "prompts": PROMPTS}),
+    "wrapped.json": json.dumps({"tags": ["x"], "data": [{"prompt": p} for p in PROMPTS]}),
+    "titled.txt": "Prompts:\n" + FILES["p.txt"],
     "pandas.json": json.dumps({"id": [1, 2, 3], "Prompt": PROMPTS}),
     "columns.json": json.dumps({"n": dict(enumerate("abc")), "text": dict(enumerate(PROMPTS))}),
 }
@@ -116,7 +118,9 @@ def test_a_doubtful_label_is_refused(label, read):
         ("p.txt", "{\\rtf1\\ansi a fox}", "markup"),
         ("p.txt", "<!DOCTYPE html><p>404", "markup"),
         ("p.tsv", "```tsv\nprompt\tn\na fox\t1\n```", "```"),
+        ("p.txt", "~~~\nprompt\tn\na fox\t1\n~~~", "markup"),
         # Tables
+        ("p.csv", "class,label\nfox,3", "'3', which is not one prompt"),
         ("p.csv", "id,title\n1,x\n", "id,title.*--column"),
         ("p.csv", "id,prompt_en,class\n1,a fox,animal", "id, prompt_en, class, and --column"),
         ("p.csv", "id,prompt\n1,a dog, asleep\n", "row 1 has more fields"),
@@ -133,6 +137,12 @@ def test_a_doubtful_label_is_refused(label, read):
         ("p.txt", "logo,text\na fox\na barn", "'logo,text' could be a prompt or a header"),
         ("p.txt", "prompt_en,style\na fox,anime", "a header"),
         ("p.txt", "Mine\nPrompt\na fox", "a header"),
+        ("p.txt", "name,description\nfox,a fox", "a header"),
+        ("p.txt", "Name | Idea\n---|---\nfox | a fox", "a header"),
+        ("p.txt", "Mine\n====\na fox\na barn", "a header"),
+        ("p.txt", "a fox\nNegative prompt: blur", "a setting"),
+        ("p.txt", "1.jpg,a fox\n2.jpg,a barn", "a table"),
+        ("p.txt", "val/1.PNG a fox", "a table"),
         ("p.txt", "1\ta fox", "a table"),
         ("p.txt", "1,a fox\n2,a barn", "a table"),
         ("p.txt", 'a barn\n"a fox, red"', "a table"),
@@ -152,6 +162,9 @@ def test_a_doubtful_label_is_refused(label, read):
         ("p.json", '{"anime": ["a", "d"], "text": ["b"]}', "anime, text"),
         ("p.json", '{"prompts": ["a"], "more": ["b", "c"]}', "prompts, more"),
         ("p.json", '{"anime": {"1": "a"}, "text": {"2": "b"}}', "anime, text"),
+        ("p.json", '{"animals": "a fox", "text": "a sign"}', "animals, text"),
+        ("p.json", '{"a fox": "animal", "a barn": "place"}', "a fox, a barn"),
+        ("p.json", '{"train": [{"text": "a"}], "val": [{"text": "b"}]}', "train, val.*--column"),
         ("p.json", '{"1": "a fox", "1": "a barn"}', "'1' stands twice"),
         ("p.jsonl", '{"prompt": "a", "Prompt": "b"}', "field twice"),
         # Settings
@@ -249,6 +262,23 @@ def test_a_rows_own_settings(entries):
     assert entry.settings == {"seed": 2**64 - 1, "temperature": 0}
     listed = entries("p.json", '{"cfg": 2, "prompts": ["a", {"text": "b", "cfg": 3}]}')
     assert [entry.settings for entry in listed] == [{"cfg_scale": 2}, {"cfg_scale": 3}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.csv", "prompt,evaluation_seed,evaluation_guidance,neg_prompts\na,4,7,blur"),
+        ("p.csv", "prompt,random_seed,CFG scale,negative text\na,4,7,blur"),
+        ("p.json", '{"prompts": ["a"], "seeds": [4], "cfg": 7, "negative_prompts": ["blur"]}'),
+    ],
+)
+def test_settings_under_other_names(name, text, entries):
+    (entry,) = entries(name, text)
+    assert entry.settings == {"seed": 4, "cfg_scale": 7, "negative_prompt": "blur"}
+
+
+def test_lines_of_dashes_between_prompts_underline_no_title(read):
+    assert read("p.txt", "a fox\n---\na barn\n---\na hat") == ["a fox", "a barn", "a hat"]
 
 
 def test_an_entry_leads_back_to_its_source(entries):

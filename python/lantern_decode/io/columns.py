@@ -7,13 +7,19 @@ TEXTS = ("prompt", "prompts", "caption", "captions", "text")
 LABELS = ("label", "labels", "classid", "class")
 IDS = ("sourceid", "imageid", "id", "itemid", "promptid", "filename")
 # The keyword of `Request` that each name gives.
-SETTINGS = {"seed": "seed", "temperature": "temperature", "topk": "top_k", "topp": "top_p"}
-SETTINGS |= dict.fromkeys(("cfg", "cfgscale", "guidance", "guidancescale"), "cfg_scale")
-SETTINGS |= dict.fromkeys(("negativeprompt", "negprompt", "negative"), "negative_prompt")
+_SPELLINGS = {
+    "seed": "seed seeds randomseed noiseseed evaluationseed",
+    "temperature": "temperature",
+    "top_k": "topk",
+    "top_p": "topp",
+    "cfg_scale": "cfg cfgscale cfgweight guidance guidancescale evaluationguidance",
+    "negative_prompt": "negative negativeprompt negativeprompts negativetext negprompt negprompts",
+}
+SETTINGS = {name: keyword for keyword, names in _SPELLINGS.items() for name in names.split()}
 KNOWN = {*TEXTS, *LABELS, *IDS, *SETTINGS}
 
 
 @functools.lru_cache(maxsize=1024)
 def fold(name: str) -> str:
-    """One spelling for "Negative Prompt", "negative_prompt" and "negativePrompt"."""
-    return re.sub(r"[\s_-]", "", name).lower()
+    """One spelling for "Negative Prompt:", "negative_prompt" and "negativePrompt"."""
+    return re.sub(r"[\s_:-]", "", name).lower()

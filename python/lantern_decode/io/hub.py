@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,7 +82,7 @@ def _snapshot(path: Path) -> Path:
 
 
 def _parse(name: str | Path) -> Path | _Remote:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.exists():
         return path.parent if _PART.fullmatch(path.name) else _snapshot(path)
     match = _HUB_NAME.fullmatch(str(name).rstrip("/"))

@@ -51,7 +51,8 @@ def to_entry(record: Any, labelled: bool, column: str | None = None) -> Entry:
     names = LABELS + TEXTS if labelled else TEXTS + LABELS if fields.keys() <= KNOWN else TEXTS
     name = next((name for name in ([fold(column)] if column else names) if name in fields), None)
     prompt: Any = clean(fields.pop(name), int if labelled else str) if name else None
-    if prompt != "" and type(prompt) not in ((int,) if labelled else (int, str)):
+    class_number = not (labelled or column) and name in LABELS and str(prompt).isdecimal()
+    if class_number or (prompt != "" and type(prompt) not in ((int,) if labelled else (int, str))):
         what = "label such as 207" if labelled else "prompt"
         found = f"{str(prompt)[:40]!r}, which is not one {what}" if name else f"no {column or what}"
         advice = f"; its columns are {', '.join(given)[:200]}, and --column names the one to read"

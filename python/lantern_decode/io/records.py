@@ -22,12 +22,16 @@ _JSON = (".json", ".jsonl", ".ndjson", ".jsonlines")
 _STRING = r'"(\\.|[^"\\])*"'
 _JSON_START = re.compile(rf"\s*(\[\s*)?\{{\s*{_STRING}\s*:|\s*\[\s*{_STRING}\s*(,|\]\s*\Z)")
 _MARKUP = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm", ".rtf", ".ipynb", ".py", ".tex")
-_MARKUP_START = r"(?im)\A\s*(\{\\rtf|<\?xml|<!doctype|<html|version https://git-lfs)|^```"
+_MARKUP_START = r"(?im)\A\s*(\{\\rtf|<\?xml|<!doctype|<html|version https://git-lfs)|^(```|~~~)"
+_HEADING = "(prompt|caption|text|label|description)s?"
+_UNDERLINE = re.compile(r"[\s|:+]*[-=]{3}[-=\s|:+]*$")
 _NOT_PROMPTS = {  # what a line of plain text may be instead
-    "a header": r"\A([\w,;|]*[_,;|] ?)?(prompt|caption|text|label)s?([_,;|][\w,;|]*)?$|^prompt$",
+    "a header": rf"\A([\w,;|]*[_,;|] ?)?{_HEADING}([_,;|][\w,;|]*)?$|^prompt$",
+    "a setting": r"^negative[ _]prompt:",
     "a comment": r"^#+ ",
     "part of a list": r"\A\[?\s*[\[{]\s*'|^([-*•]|\d+[.)]) .*\n([-*•]|\d+[.)]) ",
     "part of a table": r"\A.*\t|^.*\t.*\n.*\t|^\d+[,;|]\D.*\n\d+[,;|]\D",
+    "a table's row for an image": r"\A\S+\.(jpe?g|png|webp)\b",
     "a table's quoted cell": r'^"(?=.*(,|"").*")([^"\n]|"")*",?$',
 }
 
@@ -71,20 +75,29 @@ def _json_values(text: str) -> list[Any]:
     return values
 
 
+def _holds_entries(values: list[Any], wanted: Sequence[str]) -> bool:
+    return any(fold(key) in wanted for x in values if isinstance(x, dict) for key in x)
+
+
 def _unwrap(value: dict[str, Any], wanted: Sequence[str]) -> list[Any]:
     """The entries in a file's one JSON object."""
     keys = {fold(key): key for key in value}
     key = next((keys[name] for name in wanted if name in keys), None)
     if key and not isinstance(value[key], (list, dict)):
+        if fold(key) == "text" and len(wanted) > 1 and len(KNOWN & {*keys}) == 1 < len(keys):
+            raise BadValue(f"any of {', '.join(value)[:200]} could hold prompts; give --column")
         return [value]
-    if isinstance(value.get("annotations"), list):  # COCO
-        return value["annotations"]
+    lists = [x for x in value.values() if isinstance(x, list) and _holds_entries(x[:1], wanted)]
+    if key is None and len(lists) == 1:  # such as COCO's annotations
+        return lists[0]
     objects = [x for x in value.values() if isinstance(x, dict)]
-    if len(objects) == len(value) and any(fold(k) in wanted for x in objects for k in x):  # MJHQ
+    if len(objects) == len(value) and _holds_entries(objects, wanted):  # MJHQ
         return [{"id": name} | entry for name, entry in value.items()]
     if key is None:
         are_fields = len(wanted) == 1 or any(k in KNOWN or "prompt" in k for k in keys)
-        by_ids = not are_fields and all(isinstance(x, str) for x in value.values())
+        # Keys of several words may be the prompts, with their categories for values.
+        are_ids = not are_fields and not all(" " in k for k in value)
+        by_ids = are_ids and all(isinstance(x, str) for x in value.values())
         return [{"id": k, wanted[0]: x} for k, x in value.items()] if by_ids else [value]
     # A table by columns: lists of one length, or as pandas writes it, objects with the same keys.
     alike = {k: x for k, x in value.items() if type(x) is type(value[key])}
@@ -118,12 +131,14 @@ def _parse(text: str, path: Path, wanted: Sequence[str]) -> list[Any]:
             message = f"{path}: line {header.line + 1} is the header, so the lines above it"
             warnings.warn(f"{message} are skipped, from {titles[0][:40]!r}", stacklevel=2)
         return tables.read_rows(lines, header, suffix == ".csv")
+    underlines = [n for n, line in enumerate(filter(str.strip, lines)) if _UNDERLINE.match(line)]
     lines = [line.strip() for line in lines if not tables.BLANK.fullmatch(line)]
     if expected and lines:
         sought = wanted[0] if len(wanted) == 1 else "prompt, caption or label; give --column"
         raise BadValue(f"it begins {' / '.join(lines[:2])[:500]!r}, with no column named {sought}")
     starts = "\n".join(line[:500] for line in lines)
-    for what, pattern in _NOT_PROMPTS.items():
+    doubts = _NOT_PROMPTS | ({"a header": r"\A"} if underlines == [1] else {})
+    for what, pattern in doubts.items():
         if found := re.search(f"(?im)^(?:{pattern}).*", starts):
             remedy = "give a table's --column, or put the line 'prompt' above lines of prompts"
             raise BadValue(f"{found[0][:60]!r} could be a prompt or {what}; {remedy}")

@@ -184,7 +184,8 @@ class Plan:
             shown = ", ".join(repr(str(prompt)[:60]) for prompt in prompts[:_SHOWN])
             shown += ", ..." * (len(prompts) > _SHOWN)
             _log.info("prompts to draw (%s): %s", f"{len(prompts):,}", shown)
-            warn_of_cut_captions(self.model, prompts)
+            negatives = (self._own(entry)["negative_prompt"] for entry in first)
+            warn_of_cut_captions(self.model, [*prompts, *filter(None, negatives)])
         if own := [name for name in _OWN if any(name in entry.settings for entry in first)]:
             _log.info("prompts that have their own %s use that", ", ".join(own))
         if (least := min(self._own(entry)["cfg_scale"] for entry in first)) < 1:

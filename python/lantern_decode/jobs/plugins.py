@@ -1,5 +1,6 @@
 """A user's own code, named as `file.py:name`. No stored file can name any."""
 
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -33,7 +34,7 @@ def load_own(given: str) -> Own:
     file, _, name = given.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         raise BadValue(f"{given}: name your own as file.py:name")
-    path = Path(file).expanduser().resolve()
+    path = Path(os.path.expanduser(file)).resolve()
     (fingerprint,) = fingerprints.of_files([path])
     if fingerprint is None:
         raise BadValue(f"{given}: {file} does not exist or cannot be read")

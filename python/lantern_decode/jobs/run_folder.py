@@ -64,7 +64,7 @@ class RunFolder:
     """
 
     def __init__(self, path: str | os.PathLike[str], command: str, outputs: Sequence[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = Path(os.path.expanduser(path))
         self.command = command
         self.outputs = outputs
         self.before_change: list[Callable[[], object]] = []

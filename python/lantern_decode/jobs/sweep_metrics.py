@@ -44,6 +44,8 @@ class Metrics:
         names = [_column(score) for score in dict.fromkeys(self.scores)]
         if len(set(names)) < len(names) or not all(callable(x.value) for x in self.scores):
             raise BadValue("each --score must be a function, with a name of its own")
+        for score in self.scores:
+            score.check_takes("score", "images", "prompts")
 
 
 def _column(score: Own) -> str:

@@ -85,6 +85,8 @@ def train_drafter(
         images = images if isinstance(images, ImageFiles) else ImageFiles(images)
         examples = _examples(run, source, images)
         count = len(examples)
+        if count < 2:
+            raise BadValue(f"training needs at least 2 images, and {images.path} has one")
         paths, labels = zip(*examples, strict=True)
         settings: Settings = {"images": runs.digest([fingerprints.of_files(paths), labels])}
     else:
@@ -146,7 +148,7 @@ def _check(from_images: bool, samples: int | None, prompts: Prompts, recipe: Rec
 def _check_apart(out: Path, files: ModelFiles) -> None:
     """A drafter's config.json and weights would be read as the model's, or take its name."""
     for name in filter(None, (files.name, files.tokenizer)):
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))
         folders = (path.parent, path.resolve().parent) if path.is_file() else (path,)
         if out.resolve() in (folder.resolve() for folder in folders):
             raise BadValue(
@@ -156,7 +158,7 @@ def _check_apart(out: Path, files: ModelFiles) -> None:
 
 
 def _examples(run: RunFolder, source: RunModel, images: ImageFiles) -> list[tuple[Path, int | str]]:
-    folder = Path(images.path).expanduser()
+    folder = Path(os.path.expanduser(images.path))
 
     def labelled() -> list[tuple[Path, int | str]]:
         return label_images(folder, source.outline, images.encoding, column=images.column)

@@ -1,5 +1,6 @@
 """LlamaGen's text encoder."""
 
+import unicodedata
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,14 @@ from .tokenizers import load_tokenizer
 
 FLAN_T5 = {512: "small", 768: "base", 1024: "large", 2048: "xl", 4096: "xxl"}  # by width
 MAX_CHARACTERS = 10_000  # cleaning takes quadratic time, and 120 tokens are about 500 characters
+_LAST_KNOWN = "\u052f"  # the end of Unicode's Latin, Greek and Cyrillic letters
+
+
+def _mostly_lost(caption: str, cleaned: str) -> bool:
+    """Cleaning deletes Chinese, and T5 has one id for all of Korean, Japanese or emoji."""
+    foreign = (unicodedata.category(x) for x in caption if x > _LAST_KNOWN)
+    lost = sum(kind in ("Lo", "So") for kind in foreign)  # letters without case, and symbols
+    return lost > sum(x.isalnum() and x <= _LAST_KNOWN for x in cleaned)
 
 
 class Captions:
@@ -73,9 +82,10 @@ class Captions:
                 f"{MAX_CHARACTERS:,}; the model reads {self.slots} tokens"
             )
         text = clean_caption(caption)
-        if caption.strip() and not text:
+        if (caption.strip() and not text) or _mostly_lost(caption, text):
             raise BadValue(
-                f"LlamaGen's text cleaning leaves nothing of {caption[:80]!r}; it reads English"
+                f"LlamaGen reads English, and its text encoder leaves nothing of {caption[:80]!r}, "
+                "or too little to draw"
             )
         return self.tokenizer(text, max_length=self.slots, truncation=True).encodings[0]
 

@@ -16,7 +16,7 @@ from .builtin import drafter_folder
 from .chameleon import Chameleon
 from .layers import TRANSFORMERS_KEYS, Block, place, run_blocks, split_blocks
 from .llamagen import LlamaGen
-from .llamagen_settings import recorded_grid
+from .llamagen_settings import positive, recorded_grid
 from .products import Linear
 from .weights import weightless
 
@@ -128,7 +128,7 @@ def _build(weights: dict[str, Tensor], config: Mapping[str, Any], model: ImageMo
         return Eagle(
             model.shape._replace(kv_heads=kv_heads, inner=inner),
             needed[1],
-            config.get("rms_norm_eps", 1e-6),
+            positive(config, "rms_norm_eps", default=1e-6),
             input_norm="layers.0.input_layernorm.weight" in weights,
             head_norm="layers.0.self_attn.q_norm.weight" in weights,
             bias="fc.bias" in weights,

@@ -71,7 +71,7 @@ def number(record: Mapping[str, Any], *keys: str) -> int:
     return 0
 
 
-def _positive(record: Mapping[str, Any], *keys: str, default: float) -> float:
+def positive(record: Mapping[str, Any], *keys: str, default: float) -> float:
     for key in keys:
         if record.get(key) is not None:
             try:
@@ -168,5 +168,5 @@ def settle(path: Path, evidence: Evidence, grid: int | None, heads: int | None) 
             f"its width of {evidence.width} does not make {heads} heads of a multiple of 4"
         )
     record = {**config, **evidence.record}
-    eps = _positive(record, "rms_norm_eps", "norm_eps", default=1e-5)
-    return Settings(grid, heads, eps, _positive(record, "rope_base", default=10000.0))
+    eps = positive(record, "rms_norm_eps", "norm_eps", default=1e-5)
+    return Settings(grid, heads, eps, positive(record, "rope_base", default=10000.0))

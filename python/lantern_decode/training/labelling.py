@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import BadValue
 from ..io import images, prompts
-from ..io.columns import SETTINGS, fold
+from ..io.columns import LABELS, SETTINGS, fold
 from ..io.records import read_records
 from ..io.text import read_text
 from ..models.base import ImageModel
@@ -57,16 +57,24 @@ def _beside(paths: list[Path], labelled: bool, encoding: str | None) -> Labels:
     return found
 
 
-def _refuse_other_lists(tables: list[Path], paths: list[Path]) -> None:
-    """A table under another name may hold labels that the folders' names would overrule."""
+def _refuse_other_labels(others: list[Path], paths: list[Path]) -> None:
+    """A file that is not read may hold labels that the folders' names would overrule."""
     names = {path.name for path in paths}
-    for table in tables:
-        with table.open(encoding="utf-8", errors="replace") as file:
-            words = re.split(r'[\t\r\n,;|"/\\]', file.read(2**16))
-        if not names.isdisjoint(words):
+    stems = {path.stem for path in paths}
+    for other in others:
+        suffix = other.suffix.lower()
+        if suffix not in (*_TABLES, ".txt", ".cls"):
+            continue
+        with other.open(encoding="utf-8", errors="replace") as file:
+            text = file.read(2**16)
+        if suffix == ".txt":  # only lines of a name and a number, since others list boxes
+            text = "\n".join(re.findall(r"(?m)^(\S+)[ \t]\d+$", text))
+        words = re.split(r'[\t\r\n,;|"/\\]', text)
+        has_labels = suffix == ".cls" or any(fold(word) in LABELS for word in words)
+        if not names.isdisjoint(words) or (has_labels and stems & {other.stem, *words}):
             raise BadValue(
-                f"{table} lists the images, so it or their folders could give the labels; name it "
-                f"metadata{table.suffix}, with the columns file_name and label, or move it away"
+                f"{other} or the folders could give the images' labels; put them in metadata.csv, "
+                "with the columns file_name and label, or move that file away"
             )
 
 
@@ -119,7 +127,7 @@ def _doubt_of_sorted_order(names: list[str], labels: int) -> str | None:
         return f"it has {len(names)} named classes and the model has {labels}"
     if labels == 1000 and not all(re.match(r"n\d{8}", name) for name in names):
         return "ImageNet's classes count in the order of their ids, such as n01440764"
-    if labels == 10 and {"bag", "coat", "sneaker"} <= set(map(fold, names)):
+    if labels == 10 and all(word in fold("".join(names)) for word in ("bag", "coat", "sandal")):
         return "Fashion-MNIST's classes, which are the demo model's, are not in sorted order"
     return None
 
@@ -145,7 +153,8 @@ def label_images(
     """From tables named metadata, or else from a .txt beside each image, or else from folders."""
     paths = images.find(folder)
     labelled = bool(model.labels)
-    tables = [path for path in images.walk(folder) if path.suffix.lower() in _TABLES]
+    everything = images.walk(folder)
+    tables = [path for path in everything if path.suffix.lower() in _TABLES]
     if metadata := [table for table in tables if table.stem.lower() == "metadata"]:
         found = _listed(metadata, labelled, column, encoding)
         paths = sorted({*paths, *found})  # a listed file that is absent is named when it is read
@@ -154,7 +163,7 @@ def label_images(
     else:
         found = _beside(paths, labelled, encoding)
         if labelled and len(found) < len(paths):  # otherwise the folders may be mere batches
-            _refuse_other_lists(tables, paths)
+            _refuse_other_labels(everything, paths)
             for path, label in _by_subfolder(folder, paths, model.labels).items():
                 if found.setdefault(path, label) != label:
                     raise BadValue(f"{path} is {found[path]} by its .txt and {label} by its folder")

@@ -38,8 +38,10 @@ class Recipe:
     noise: float = 0.2  # the width of the uniform noise on the states that the drafter reads
 
     def __post_init__(self) -> None:
-        if not (0 < self.lr < math.inf and 0 <= self.noise < math.inf and self.warmup >= 0):
-            raise BadValue("--lr must be above 0, and --noise and --warmup at least 0")
+        if not 0 < self.lr <= 1e30:  # the optimizer's step must fit in fp32
+            raise BadValue(f"--lr must be above 0 and at most 1e30, not {self.lr}")
+        if not (0 <= self.noise < math.inf and self.warmup >= 0):
+            raise BadValue("--noise and --warmup must be finite and at least 0")
 
 
 class Trainer:

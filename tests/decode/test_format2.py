@@ -62,6 +62,12 @@ def test_another_run_leaves_the_folder_as_it_was(name, lantern):
     assert Path("runs", name, "run.json").read_bytes() == (OLD / name / "run.json").read_bytes()
 
 
+def test_a_column_that_was_not_read_cannot_stop_the_run(lantern):
+    prompts = [line["prompt"] for line in lines("runs/janus/results.jsonl")]
+    Path("other.json").write_text(json.dumps([{"prompt": x, "seed": "random"} for x in prompts]))
+    assert "0 new and 3 earlier" in lantern(*command("janus"), "--prompts", "other.json")
+
+
 def tokens_by_method(folder):
     found = {}
     for path in Path(folder, "rows").glob("*.json"):

@@ -41,7 +41,7 @@ def clean(value: Any, kind: type = str) -> Any:
     return "" if value is None or value != value else value  # pandas writes NaN for a blank
 
 
-def to_entry(record: Any, labelled: bool, column: str | None = None) -> Entry:
+def to_entry(record: Any, labelled: bool, column: str | None, settings: bool) -> Entry:
     """Its prompt is a label for a `labelled` model and otherwise text, and "" if it is blank."""
     given = record if isinstance(record, dict) else {column or "prompt": record}
     fields = {fold(key): value for key, value in given.items()}
@@ -64,7 +64,8 @@ def to_entry(record: Any, labelled: bool, column: str | None = None) -> Entry:
     if id_name and type(source_id) is not int:
         source_id = re.sub(r"^(\d+)\.0$", r"\1", str(source_id))
     whole = given if given is record else None
-    return Entry(prompt, source_id, None, id_name == "imageid", _settings(fields), whole)
+    own = _settings(fields) if settings else {}
+    return Entry(prompt, source_id, None, id_name == "imageid", own, whole)
 
 
 def _settings(fields: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +84,11 @@ def _settings(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_prompts(
-    path: Path, labelled: bool, column: str | None = None, encoding: str | None = None
+    path: Path,
+    labelled: bool,
+    column: str | None = None,
+    encoding: str | None = None,
+    settings: bool = True,  # whether an entry's own are read
 ) -> list[Entry]:
     """The entries of a file or folder. A warning names those that are skipped or repeated."""
     entries = []
@@ -92,7 +97,7 @@ def read_prompts(
     wanted = (fold(column),) if column else TEXTS + LABELS
     for index, record in enumerate(read_records(path, wanted, encoding)):
         try:
-            entry = to_entry(record, labelled, column)
+            entry = to_entry(record, labelled, column, settings)
         except BadValue as error:
             raise BadValue(f"entry {index + 1} of {path} {error}") from None
         prompt = entry.prompt

@@ -90,7 +90,8 @@ def generate(
         flag = "--npz-size" if npz_size else "--layout dpg"
         raise BadValue(f"{flag} is for square images, and this grid is oblong")
     method.resolved(source.outline, 1)  # refuses more neighbors than there are codes
-    images = _arrange(run, entries_for(source.outline, opened), count, per_prompt, layout)
+    entries = entries_for(source.outline, opened, run.pinned)
+    images = _arrange(run, entries, count, per_prompt, layout)
     total = count or len(images.entries) * images.per_prompt
     limits.check("the number of images", total, limits.IMAGES)
     plan = Plan(source.outline, images.entries, total, seed, sampling or Sampling(), run.pinned)

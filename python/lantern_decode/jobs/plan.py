@@ -76,10 +76,14 @@ def open_prompts(given: Prompts) -> PromptFile | list[Entry] | None:
     return [_entry(place, item) for place, item in enumerate(items)]
 
 
-def entries_for(model: ImageModel, opened: PromptFile | list[Entry] | None) -> list[Entry]:
+def entries_for(
+    model: ImageModel, opened: PromptFile | list[Entry] | None, pinned: Settings
+) -> list[Entry]:
     """With no prompts, every class."""
     if isinstance(opened, PromptFile):
-        return read_prompts(Path(opened.path), bool(model.labels), opened.column, opened.encoding)
+        settings = not pinned.get("ignores_row_settings")
+        path = Path(opened.path)
+        return read_prompts(path, bool(model.labels), opened.column, opened.encoding, settings)
     if opened is None and not model.labels:
         raise BadValue("this model reads captions; give --prompt or --prompts")
     return opened or [Entry(label) for label in range(model.labels)]
@@ -106,8 +110,6 @@ class Plan:
         sampling: Sampling,
         pinned: Settings,
     ) -> None:
-        if pinned.get("ignores_row_settings"):
-            entries = [entry._replace(settings={}) for entry in entries]
         self.model = model
         self.seed = seed
         self.turn = min(len(entries), count)  # images in the first turn

@@ -79,7 +79,7 @@ def sweep(
     migrations.translate(run, files)
 
     source = RunModel(files, run.recorded, drafter)
-    entries = entries_for(source.outline, opened)
+    entries = entries_for(source.outline, opened, run.pinned)
     migrations.finish_sweep(run, source, entries)
     chosen = one_caption_an_image(entries)
     plan = Plan(source.outline, chosen, count, seed, sampling or Sampling(), run.pinned)

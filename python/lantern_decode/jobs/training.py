@@ -92,7 +92,7 @@ def train_drafter(
     else:
         assert samples is not None
         count = samples
-        entries = entries_for(source.outline, opened)
+        entries = entries_for(source.outline, opened, run.pinned)
         migrations.finish_samples(run, source, entries)
         plan = Plan(source.outline, entries, count, seed, sampling or Sampling(), run.pinned)
         plan.check(begun=bool(run.recorded))

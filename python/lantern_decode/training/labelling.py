@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import BadValue
 from ..io import images, prompts
-from ..io.columns import LABELS, SETTINGS, fold
+from ..io.columns import LABELS, fold
 from ..io.records import read_records
 from ..io.text import read_text
 from ..models.base import ImageModel
@@ -27,13 +27,12 @@ def _listed(tables: list[Path], labelled: bool, column: str | None, encoding: st
     for table in tables:
         for number, record in enumerate(read_records(table, ["filename"], encoding), 1):
             where = f"entry {number} of {table}"
-            given = record if isinstance(record, dict) else {}
-            fields = {key: value for key, value in given.items() if fold(key) not in SETTINGS}
+            fields = record if isinstance(record, dict) else {}
             name = next((value for key, value in fields.items() if fold(key) == "filename"), None)
             if not isinstance(name, str) or not name.strip():
                 raise BadValue(f"{where} has no file_name")
             try:
-                entry = prompts.to_entry(fields, labelled, column)
+                entry = prompts.to_entry(fields, labelled, column, settings=False)
             except BadValue as error:
                 raise BadValue(f"{where} {error}") from None
             path = table.parent / name.strip().replace("\\", "/")

@@ -1,4 +1,6 @@
-"""Runs the benchmarks and writes docs/measured-gpu.md, or -cpu.md, and its chart.
+"""Runs the benchmarks, and writes their tables and chart at the end of docs/speed.md.
+
+A GPU's go to docs/measured-gpu.md.
 
 python benchmarks/report.py [pytest's arguments]
 
@@ -30,11 +32,12 @@ SAVE_SECONDS = 10
 PYTEST = "import sys, pytest; sys.path = list(filter(None, sys.path)); sys.exit(pytest.main())"
 
 METHOD = """\
-Every figure is from one run of `python benchmarks/report.py`, which wrote this page. Times are
-medians for one call, over rotating inputs. ± is one standard error within that run: a shared
+Every figure is from one run of `python benchmarks/report.py`, which wrote what follows. Times
+are medians for one call, over rotating inputs. ± is one standard error within that run: a shared
 machine drifts by more between runs. *eager* is wall clock with a wait after each call, *graph* is
 a CUDA graph of many calls, and *host* leaves out the wait. A row in bold says how many times as
-fast the first method is. [Speed](speed.md) describes the workloads."""
+fast the first method is."""
+HEADING = "## Measured on "  # from this line on, the page is the report's
 UNFINISHED = "This run did not finish, and the benchmarks that it did not reach are missing."
 FAILED = "Some benchmarks failed in this run, and their cells are missing."
 
@@ -76,7 +79,7 @@ def markdown(title: str, table: Table) -> str:
         for name, row in part.items():
             cells = [style.format(ratios.text(row[x])) if x in row else "" for x in columns]
             rows.append([name, *cells])
-    return f"## {title}\n\n" + markdown_table([first_cell(table).unit, *columns], rows).rstrip()
+    return f"### {title}\n\n" + markdown_table([first_cell(table).unit, *columns], rows).rstrip()
 
 
 def chart(path: Path, tables: dict[str, Table]) -> None:
@@ -101,7 +104,9 @@ def chart(path: Path, tables: dict[str, Table]) -> None:
 def write_page(page: Path, head: list[str], tables: dict[str, Table], *, charted: bool) -> None:
     if not tables:
         return  # the last run's page is worth more than an empty one
-    parts = [*head, *(markdown(title, table) for title, table in tables.items())]
+    before = page.read_text(encoding="utf-8") if page.exists() else "# Speed\n"
+    kept = before.partition(f"\n{HEADING}")[0].rstrip()
+    parts = [kept, *head, *(markdown(title, table) for title, table in tables.items())]
     if charted:
         chart(page.with_suffix(".png"), tables)
         parts.append(f"![The tables' first columns]({page.stem}.png)")
@@ -111,7 +116,7 @@ def write_page(page: Path, head: list[str], tables: dict[str, Table], *, charted
 def report(benchmarks: Path, page: Path, arguments: list[str]) -> int:
     """Runs the folder `benchmarks`. Returns pytest's exit status, or 130 after an interrupt."""
     device = find_device()
-    head = [f"# Measured on {hardware(device)}", f"{versions()}.", METHOD]
+    head = [HEADING + hardware(device), f"{versions()}.", METHOD]
     rate = None
     if device.type == "cuda":
         rate = bandwidth()
@@ -140,5 +145,5 @@ def report(benchmarks: Path, page: Path, arguments: list[str]) -> int:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as `timeout` sends
-    name = "measured-gpu.md" if torch.cuda.is_available() else "measured-cpu.md"
+    name = "measured-gpu.md" if torch.cuda.is_available() else "speed.md"
     raise SystemExit(report(HERE, HERE.parent / "docs" / name, sys.argv[1:]))

@@ -34,13 +34,16 @@ def test_an_interrupted_run_keeps_its_figures(tmp_path, monkeypatch):
         shutil.copy(BENCHMARKS / name, tmp_path)
     (tmp_path / "test_new.py").write_text(INTERRUPTED)
     page = tmp_path / "measured.md"
+    page.write_text("# Speed\n\nThe workloads.\n\n## Measured on an abacus\n\n### stale\n")
     # A job in a shell's background inherits an ignored SIGINT.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         assert report.report(tmp_path, page, ["-q"]) == 130
     finally:
         signal.signal(signal.SIGINT, before)
-    text = page.read_text()
+    text = page.read_text(encoding="utf-8")
+    assert text.startswith("# Speed\n\nThe workloads.\n\n## Measured on ")
+    assert text.count("Measured on") == 1 and "stale" not in text and "\n### sorting\n" in text
     assert report.UNFINISHED in text and page.with_suffix(".png").exists()
     assert "| peer, long | 2,500 ± 100 (7 MB) |" in text
     assert "| cpu against peer, long | **2.50 ± 0.13** |" in text  # 3% and 4% make 5%

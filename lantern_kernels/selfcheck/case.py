@@ -24,6 +24,7 @@ class Sizes(NamedTuple):
     head_width: int
     slots: int
     dtype: torch.dtype
+    logits_dtype: torch.dtype | None = None  # if it is not `dtype`
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape).to(self.dtype)

@@ -71,6 +71,7 @@ def guard(
     *,
     vocabulary: int = SMALL.vocabulary,
     head_width: int = SMALL.head_width,
+    logits_dtype: torch.dtype | None = None,
 ) -> None:
     """Runs a small case of each operation on the back end that `auto` chooses for `device`.
 
@@ -81,11 +82,13 @@ def guard(
     Args:
         unused: names of operations that need no check.
         dtype, vocabulary, head_width: the model's, since Triton builds a kernel for each.
+        logits_dtype: of the model's logits, if it is not `dtype`.
     """
     device = find_device(device)
     sizes = SMALL._replace(
         dtype=dtype if dtype in checks.FLOATS else torch.float32,
         head_width=min(head_width, _WIDEST_HEAD),
+        logits_dtype=logits_dtype,
         slots=_SLOTS,
         vocabulary=max(vocabulary, SMALL.vocabulary),
     )

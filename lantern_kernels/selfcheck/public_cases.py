@@ -15,7 +15,8 @@ _EXACT = lk.Exact()
 
 def _logits(s: Sizes) -> tuple[Tensor, Tensor]:
     logits = 3 * torch.randn(s.batch, s.nodes, s.vocabulary)
-    return logits.to(s.dtype), (logits + 0.3 * torch.randn_like(logits)).to(s.dtype)
+    dtype = s.logits_dtype or s.dtype
+    return logits.to(dtype), (logits + 0.3 * torch.randn_like(logits)).to(dtype)
 
 
 def _drafts(logits: Tensor, parents: Tensor) -> Tensor:

@@ -47,5 +47,5 @@ def test_a_gpu_is_checked_at_the_models_sizes(device, guarded, monkeypatch):
         shape=types.SimpleNamespace(head_dim=100),
     )
     check_kernels(model)
-    sizes = {"vocabulary": 99, "head_width": 100}
+    sizes = {"vocabulary": 99, "head_width": 100, "logits_dtype": torch.float32}
     assert seen == [(model.device, torch.float16, ["proximity_table"], sizes)] * guarded

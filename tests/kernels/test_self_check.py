@@ -119,6 +119,15 @@ def test_the_guard_runs_once_for_a_device_and_sizes(no_bans, monkeypatch):
         assert kernel.call_count == calls
 
 
+def test_the_guard_checks_the_kernel_for_the_logits_dtype(no_bans, monkeypatch):
+    kernel = mock.Mock(wraps=lk.distribution)
+    monkeypatch.setattr(first_use, "CASES", [NAMED["distribution"]])
+    monkeypatch.setattr(lk, "distribution", kernel)
+    for given, expected in [(None, torch.bfloat16), (torch.float32, torch.float32)]:
+        selfcheck.guard(CPU, torch.bfloat16, logits_dtype=given)
+        assert kernel.call_args.args[0].dtype == expected
+
+
 def test_a_declined_case_is_no_failure(no_bans, monkeypatch):
     kernel = mock.Mock(side_effect=NotImplementedError("too wide"))
     monkeypatch.setattr(first_use, "CASES", [NAMED["sample"]])

@@ -1,5 +1,7 @@
 """Checks a GPU's kernels before they make images, since a wrong kernel leaves no other sign."""
 
+import torch
+
 from ..models.base import ImageModel
 
 
@@ -19,4 +21,5 @@ def check_kernels(model: ImageModel, *, proximity: bool = False) -> None:
         () if proximity else ["proximity_table"],
         vocabulary=model.vocabulary,
         head_width=model.shape.head_dim,
+        logits_dtype=torch.float32,  # every head's
     )

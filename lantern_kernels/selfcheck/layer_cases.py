@@ -1,9 +1,9 @@
 """A case for each of a model's layer operations."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..ops import convolution, layers
 from ..ops.packing import PackedWeight
@@ -85,8 +85,17 @@ def _projections(s: Sizes) -> tuple[Tensor, ...]:
     )
 
 
+class _GroupNorm(NamedTuple):
+    """What `conv3x3` reads of an `nn.GroupNorm`, which torch 2.4 cannot build while compiling."""
+
+    weight: Tensor
+    bias: Tensor
+    num_groups: int
+    eps: float
+
+
 def conv3x3(backend: str, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
-    norm = nn.GroupNorm(4, x.shape[1], device=x.device, dtype=x.dtype).requires_grad_(False)
+    norm: Any = _GroupNorm(torch.ones_like(bias), torch.zeros_like(bias), 4, 1e-5)
     y = convolution.conv3x3(x, weight, bias, norm=norm, residual=x, backend=backend)
     return y, convolution.conv3x3(x, weight, bias, upsample=True, backend=backend)
 

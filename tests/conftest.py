@@ -32,7 +32,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("gaudi") and not importlib.util.find_spec("habana_frameworks"):
         pytest.skip("needs a Gaudi card")
-    if "triton" in parameters(item).values() and not (HAS_TRITON and triton.builds_every_kernel()):
+    uses_triton = item.get_closest_marker("triton") or "triton" in parameters(item).values()
+    if uses_triton and not (HAS_TRITON and triton.builds_every_kernel()):
         pytest.skip("needs a recent Triton")
 
 

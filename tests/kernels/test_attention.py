@@ -75,6 +75,7 @@ def test_error_is_at_most_twice_pytorchs(
 
 
 @pytest.mark.parametrize(("width", "size"), [(128, None), (100, 16)])
+@pytest.mark.triton
 def test_the_tiles_of_gpus_before_sm_90(width, size, device, monkeypatch):
     monkeypatch.setattr("lantern_kernels.triton.launch.capability", lambda device: 80)
     torch.manual_seed(0)

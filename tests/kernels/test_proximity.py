@@ -25,7 +25,8 @@ def test_ties_and_duplicates(count, dims, k, backend, device):
 
 
 def test_a_cluster_far_from_the_origin_in_several_slabs(backend, device, monkeypatch):
-    monkeypatch.setattr("lantern_kernels.triton.proximity.SCRATCH_BYTES", 8000)
+    if backend == "triton":
+        monkeypatch.setattr("lantern_kernels.triton.proximity.SCRATCH_BYTES", 8000)
     torch.manual_seed(0)
     codes = 1000 + torch.randn(50, 5) / 10
     table = lk.proximity_table(codes.to(device), 7, backend=backend)
@@ -55,6 +56,7 @@ def test_cosine_ties_and_zero_codes(backend, device):
     assert table[1].tolist() == [5, 0, 2, 3, 6, 4]
 
 
+@pytest.mark.triton
 def test_triton_keeps_ids_up_to_the_vocabulary_limit(device):
     from lantern_kernels.triton.proximity import select_kernel
 
@@ -66,6 +68,7 @@ def test_triton_keeps_ids_up_to_the_vocabulary_limit(device):
     assert table.tolist() == [[3, 2**18 + 1, width - 1, 0]]
 
 
+@pytest.mark.triton
 def test_selection_when_the_nearest_share_a_few_lanes(device):
     from lantern_kernels.triton.proximity import select_kernel
 

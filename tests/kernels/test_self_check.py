@@ -38,6 +38,7 @@ def test_every_operation_has_a_case():
     assert {case.operation for case in selfcheck.CASES} == served
 
 
+@pytest.mark.triton
 def test_every_back_end_is_accounted_for(monkeypatch, capsys, device):
     monkeypatch.setattr(sys, "argv", ["lantern_kernels", "--only", "sample"])
     assert command.main() == 0

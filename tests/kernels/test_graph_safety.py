@@ -23,6 +23,7 @@ ALLOWED = set(
     view where zeros zeros_like _scaled_dot_product_flash_attention_for_cpu
     exp full_like log ones_like sqrt addmm cos index_put_ mean native_layer_norm pow rsqrt silu sin
     copy_ remainder split_with_sizes stack logical_not masked_fill_ gelu mm
+    convolution native_group_norm upsample_nearest2d _unsafe_index
     """.split()  # noqa: SIM905
 )
 DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool}

@@ -59,7 +59,10 @@ def test_fullgraph_and_opcheck(call, backend, device):
         inputs = calls.inputs(call, seed, device)
         # Fused attention in fp16 rounds its weights as well as its result.
         rounding = {"atol": 1e-3, "rtol": 1e-3} if inputs[0].dtype == torch.float16 else {}
-        expected = call("reference", *inputs)
+        # int16 products and Winograd's convolution round unlike the reference, by as much as
+        # test_packing.py and test_convolution.py allow. Here they must equal their eager calls.
+        own_rounding = call.__name__ in ("packed_linear", "conv3x3")
+        expected = call(backend if own_rounding else "reference", *inputs)
         torch.testing.assert_close(compiled(backend, *inputs), expected, **rounding)
     assert seen
     for op, args in seen.items():

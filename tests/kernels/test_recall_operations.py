@@ -62,7 +62,8 @@ def grow(entries, size, image, forced, length, row, nodes, spine):
 def random_choices(rng):
     """Few tokens, so that contexts match. Sometimes none, as from a row of NaN."""
     count = rng.choice([0, 1, 3, 3, 5, 8, 8, 8])
-    return rng.sample(range(max(count, 3)), count), sorted(rng.gauss(0, 1) for _ in range(count))[::-1]
+    tokens = rng.sample(range(max(count, 3)), count)
+    return tokens, sorted(rng.gauss(0, 1) for _ in range(count))[::-1]
 
 
 @pytest.mark.parametrize(

@@ -22,4 +22,5 @@ def conv3x3(
     if upsample:
         x = F.interpolate(x, scale_factor=2.0, mode="nearest")
     out = F.conv2d(x, weight, bias, padding=1).permute(0, 2, 3, 1)
-    return out if residual is None else residual + out
+    # As the kernel's is, since a compiler takes the strides of both from this function.
+    return (out if residual is None else residual + out).contiguous()

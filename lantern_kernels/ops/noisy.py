@@ -1,4 +1,4 @@
-"""Sampling and verification under shared noise: see docs/shared-noise.md."""
+"""Sampling and verification under shared noise: see docs/verify.md."""
 
 from torch import Tensor
 

@@ -1,1 +1,1 @@
-"""Pure PyTorch, for CPUs and Gaudi. docs/graphs.md lists the rules that this code obeys."""
+"""Pure PyTorch, for CPUs and Gaudi. docs/operations.md lists the rules that this code obeys."""

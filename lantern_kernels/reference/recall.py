@@ -1,4 +1,4 @@
-"""Growing a tree of drafts from what earlier passes scored: see docs/shared-noise.md.
+"""Growing a tree of drafts from what earlier passes scored: see docs/drafts.md.
 
 An *entry* of the memory is a node that was scored: its key, and its best tokens with their scores.
 Three quarters of the entries are a ring of the target's, and the rest are an EAGLE network's

@@ -1,4 +1,4 @@
-"""The reference obeys the rules in docs/graphs.md, and each check catches a known-bad case."""
+"""The reference obeys the rules in docs/operations.md, and each check catches a known-bad case."""
 
 import functools
 

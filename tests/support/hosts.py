@@ -1,4 +1,4 @@
-"""Inputs and outputs recorded inside other decoders. docs/adapters.md says what ran."""
+"""Inputs and outputs recorded inside other decoders. docs/status.md says what ran."""
 
 from pathlib import Path
 

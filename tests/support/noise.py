@@ -1,4 +1,4 @@
-"""docs/shared-noise.md in float64, with a generator and logarithms that are not the package's."""
+"""Shared noise in float64, with a generator and logarithms that are not the package's."""
 
 import numpy as np
 

@@ -77,7 +77,7 @@ class RunFolder:
 
     @property
     def pinned(self) -> Settings:
-        """What the folder settles and no command can. docs/formats.md lists the keys."""
+        """What the folder settles and no command can. docs/generate.md lists the keys."""
         return self.recorded.get("pinned") or {}
 
     def _read(self, shared: bool) -> Settings:

@@ -40,6 +40,8 @@ class ImageFiles:
 
 
 class Trained(NamedTuple):
+    """What a finished training gives. The drafter itself is in its folder."""
+
     top3: float  # the held-out top-3 accuracy of the drafter that was kept
     skipped: int  # images of this process's share that could not be read or drawn
 

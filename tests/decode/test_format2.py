@@ -7,14 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image, ImageChops
 from safetensors.torch import load_file
 
 from lantern_decode.io import fingerprints, runs
 from lantern_decode.models.janus import Janus
 from lantern_decode.training import token_set
+from support.stored import DATA, grey_levels_apart, lines, tokens_by_method
 
-DATA = Path(__file__).parents[1] / "data"
 OLD = DATA / "format2/runs"
 COMMANDS = json.loads((DATA / "format2/commands.json").read_text())
 GENERATE = [name for name, command in COMMANDS.items() if command.startswith("generate")]
@@ -29,16 +28,6 @@ def copy(tmp_path, monkeypatch):
 
 def command(name):
     return [*COMMANDS[name].split(), "--out", f"runs/{name}"]
-
-
-def lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
-
-
-def grey_levels_apart(first, second):
-    with Image.open(first) as a, Image.open(second) as b:
-        assert a.size == b.size
-        return max(high for _, high in ImageChops.difference(a, b).getextrema())
 
 
 @pytest.mark.parametrize("name", GENERATE)
@@ -66,15 +55,6 @@ def test_a_column_that_was_not_read_cannot_stop_the_run(lantern):
     prompts = [line["prompt"] for line in lines("runs/janus/results.jsonl")]
     Path("other.json").write_text(json.dumps([{"prompt": x, "seed": "random"} for x in prompts]))
     assert "0 new and 3 earlier" in lantern(*command("janus"), "--prompts", "other.json")
-
-
-def tokens_by_method(folder):
-    found = {}
-    for path in Path(folder, "rows").glob("*.json"):
-        method = json.loads(path.read_text())["method"]
-        tokens = load_file(path.with_suffix(".safetensors"))["tokens"]
-        found.setdefault((method["draft"], method["rule"]), []).append(tokens.tolist())
-    return found
 
 
 def test_a_sweep_keeps_its_rows_and_draws_the_missing_ones_as_before(lantern, no_charts):

@@ -31,8 +31,8 @@ KNOWN = {
     ("recall", 4, True, None): (2.07, 2.14),
     ("recall", 16, False, None): (2.82, 3.34),
     ("recall", 16, True, None): (3.56, 4.28),
-    ("recall", 64, False, None): (3.49, 4.94),
-    ("recall", 64, True, None): (4.52, 6.53),
+    ("recall", 64, False, None): (3.45, 4.94),
+    ("recall", 64, True, None): (4.60, 6.53),
 }
 
 

@@ -38,5 +38,5 @@ def note_write(x: Tensor) -> None:
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if TORCH >= (2, 6):  # 2.4's squares fp16 in fp16, which overflows and gives zeros
         return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
-    wide = x.float()
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
     return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)

@@ -35,6 +35,9 @@ def worth_compiling():
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    yield
+    # torch 2.4 links Inductor's code with -ffast-math, and loading that makes denormals zero.
+    torch.set_flush_denormal(False)
 
 
 @pytest.mark.parametrize(("call", "backend"), worth_compiling(), indirect=["backend"])

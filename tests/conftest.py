@@ -33,7 +33,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gaudi") and not importlib.util.find_spec("habana_frameworks"):
         pytest.skip("needs a Gaudi card")
     uses_triton = item.get_closest_marker("triton") or "triton" in parameters(item).values()
-    if uses_triton and not (HAS_TRITON and triton.builds_every_kernel()):
+    if uses_triton and not (HAS_TRITON and triton.builds_all_kernels()):
         pytest.skip("needs a recent Triton")
 
 

@@ -27,7 +27,7 @@ def _run_backend(case: Case, sizes: Sizes, backend: str, device: torch.device) -
         held = check_eagerly(case, sizes, backend, device)
     except (NotImplementedError, backends.CannotBuild) as error:
         unbuilt = isinstance(error, backends.CannotBuild)
-        if backend == "reference" or (unbuilt and triton.builds_every_kernel()):
+        if backend == "reference" or (unbuilt and triton.builds_all_kernels()):
             raise
         return Outcome(note=str(error), skipped=True)
     if interpreted:

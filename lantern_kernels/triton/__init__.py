@@ -46,7 +46,7 @@ def _release() -> tuple[int, ...]:
     return tuple(int(part) for part in _version().split(".")[:2])
 
 
-def builds_every_kernel() -> bool:
+def builds_all_kernels() -> bool:
     """Whether a kernel that does not build is a bug. Older releases lack parts of the language."""
     return _release() >= _BUILDS_EVERY_KERNEL
 
@@ -85,6 +85,6 @@ def build_failure(operation: str, error: Exception) -> str | None:
         error = error.__cause__  # one CompilationError wraps another for each nested call
     cause = (str(error).strip().splitlines() or [""])[-1]
     reason = f"Triton {_version()} cannot build {operation} ({type(error).__name__}: {cause})"
-    if builds_every_kernel():
+    if builds_all_kernels():
         return reason
     return f"{reason}; Triton {'.'.join(map(str, _BUILDS_EVERY_KERNEL))} and later can"

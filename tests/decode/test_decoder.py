@@ -15,6 +15,7 @@ import lantern_decode as ld
 import lantern_kernels as lk
 from lantern_decode import demo
 from lantern_decode.method import DRAFTS
+from lantern_kernels.dispatch import backends
 from support.models import drafter_for, llamagen, logits_without_a_cache, small, step_without_a_host
 
 RELEASED = json.loads((Path(__file__).parents[1] / "data/released_tokens.json").read_text())
@@ -162,12 +163,12 @@ def test_a_gpus_kernels_draw_the_references_image(draft, backend, device, monkey
     decoder = ld.Decoder(model, drafter_for(model), draft=draft, rule=rule, **small(draft))
 
     def as_on_a_gpu(operation, _, where):
-        fused = [x for x in lk.backends.serving(operation) if x != "cpu"]
+        fused = [x for x in backends.serving(operation) if x != "cpu"]
         return fused[0] if fused and where.type == device.type else "reference"
 
     found = []
     for choose in (lambda *_: "reference", as_on_a_gpu):
-        monkeypatch.setattr(lk.backends, "choose", functools.cache(choose))
+        monkeypatch.setattr(backends, "choose", functools.cache(choose))
         (result,) = copy.copy(decoder).generate([1])  # a copy records its own graphs
         found.append((result, result.nodes))
     assert found[0] == found[1]

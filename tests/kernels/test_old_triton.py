@@ -9,7 +9,7 @@ from lantern_kernels.dispatch import backends
 from lantern_kernels.selfcheck.case import TINY
 from lantern_kernels.selfcheck.compare import check_eagerly
 
-pytestmark = pytest.mark.skipif(triton.builds_every_kernel(), reason="needs an old Triton")
+pytestmark = pytest.mark.skipif(triton.builds_all_kernels(), reason="needs an old Triton")
 
 
 def test_only_what_cannot_be_built_falls_back(device, monkeypatch, request):

@@ -12,7 +12,7 @@ from .corrected import Corrected
 from .dynamic import Dynamic
 from .jacobi import Jacobi
 from .plain import Plain
-from .recall import Recall, TrainedRecall
+from .recall import Recall, ShortRecall, TrainedRecall
 from .static import DEFAULT_TREE, Static
 
 
@@ -27,8 +27,11 @@ def build(model: ImageModel, eagle: Eagle | None, method: Method) -> Drafter:
         tree = lk.Tree(DEFAULT_TREE) if method.tree is None else lk.Tree.from_choices(method.tree)
         return Static(model, eagle, tree)
     assert method.nodes is not None
+    if method.draft == "jacobi":
+        return Jacobi(model, method.nodes)
     if method.drafter is None:
-        return (Jacobi if method.draft == "jacobi" else Recall)(model, method.nodes)
+        short = method.nodes <= ShortRecall.MOST_NODES
+        return (ShortRecall if short else Recall)(model, method.nodes)
     assert eagle is not None
     if method.draft == "dynamic":
         assert method.depth is not None and method.beam is not None

@@ -18,9 +18,12 @@ from .eagle import DraftModel, spread, states_at, zero_states
 class _Tree(lk.Tree):
     """Takes what recall knows of each node through the engine, and back to `observe`."""
 
-    def __init__(self, grown: Grown) -> None:
-        most = grown.trust.shape[1] - 1
-        super().__init__(grown.parents, max_depth=most, max_children=most)
+    def __init__(self, grown: Grown, chain: lk.Tree | None = None) -> None:
+        if chain is None:
+            most = grown.trust.shape[1] - 1
+            super().__init__(grown.parents, max_depth=most, max_children=most)
+        else:
+            vars(self).update(vars(chain))
         self.grown = grown
 
 
@@ -61,6 +64,24 @@ class Recall(Drafter):
     def learn(self, batch: Batch, scored: Scored, entries: Tensor) -> None:
         """`entries` [B,N] are where the pass has been remembered."""
         return
+
+
+class ShortRecall(Recall):
+    """A tree this small is all spine. As a chain, it needs no new masks and no compaction.
+
+    Only at an image's end does recall offer other branches. They lie past the last token here.
+    """
+
+    MOST_NODES = 4
+    always_a_chain = True
+
+    def __init__(self, model: ImageModel, nodes: int) -> None:
+        super().__init__(model, nodes)
+        self.chain = lk.Tree.chain(nodes, device=model.device)
+
+    def propose(self, batch: Batch, uniforms: Tensor) -> Draft:
+        grown = self.grow(batch)
+        return Draft(grown.tokens, _Tree(grown, self.chain))
 
 
 class TrainedRecall(Recall):

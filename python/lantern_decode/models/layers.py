@@ -238,8 +238,7 @@ class Block(nn.Module):
     def weights(self) -> BlockWeights | None:
         """None if `fused_blocks` would skip a hook, or a wrapper such as LoRA."""
         parts: dict[str, Any] = self._modules  # ten times quicker than a module's attributes
-        first = parts.get("attention_norm")
-        fields = [None if first is None else first.weight, parts["ffn_norm"].weight]
+        fields: list[Any] = [_gain(parts.get("attention_norm")), _gain(parts["ffn_norm"])]
         for name in ("qkv", "out", "gate_up", "down"):
             if not _is_plain(parts[name], Linear):
                 return None
@@ -258,6 +257,12 @@ class SwinBlock(Block):
         mixed = self._attend(x, attention, layer)
         x = x + add_norm(mixed, None, self.attention_norm.weight, self.eps)[1]
         return x, add_norm(self._feed_forward(x), None, self.ffn_norm.weight, self.eps)[1]
+
+
+def _gain(norm: Any) -> Tensor | None:
+    if type(norm) is nn.RMSNorm and "weight" in norm._parameters:
+        return norm._parameters["weight"]  # ten times quicker than the attribute
+    return None if norm is None else norm.weight
 
 
 def _is_plain(module: nn.Module, kind: type) -> bool:

@@ -30,7 +30,7 @@ def test_triton(capability, kilobytes):
         assert not launch["serialised"], launch
     if capability == 90:
         source = "".join(path.read_text() for path in ROOT.glob("lantern_kernels/triton/*.py"))
-        assert {x["kernel"] for x in launches} == set(re.findall(r"def (\w+_kernel)", source))
+        assert {x["kernel"] for x in launches} == set(re.findall(r"def (\w+_kernel)\(", source))
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

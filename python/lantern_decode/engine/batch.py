@@ -120,7 +120,8 @@ class Batch:
         """
         for mine, theirs in zip(self._tensors(), source._tensors(), strict=True):
             if mine.shape[2:] != theirs.shape[2:]:
-                mine = mine[(..., *map(slice, theirs.shape[2:]))]
+                corner: Any = (..., *map(slice, theirs.shape[2:]))
+                mine = mine[corner]
             mine[index] = theirs[source_index]
 
     @functools.cached_property

@@ -54,6 +54,23 @@ inline void store_totals(float* to, const Floats* x) {
   std::memcpy(to, &totals, sizeof totals);
 }
 
+// The same totals of eight vectors: four to `low`, and four to `high`.
+inline void store_totals(float* low, float* high, const Floats* x) {
+#if defined(LANTERN_AVX2)
+  Floats y[4];  // x[i] folded, beside x[i + 4] folded
+  for (int i = 0; i < 4; ++i)
+    y[i] = _mm256_blend_ps(x[i], x[i + 4], 0xf0) + _mm256_permute2f128_ps(x[i], x[i + 4], 0x21);
+  const Floats ab = _mm256_unpacklo_ps(y[0], y[1]) + _mm256_unpackhi_ps(y[0], y[1]);
+  const Floats cd = _mm256_unpacklo_ps(y[2], y[3]) + _mm256_unpackhi_ps(y[2], y[3]);
+  const Floats totals = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
+  _mm_storeu_ps(low, _mm256_castps256_ps128(totals));
+  _mm_storeu_ps(high, _mm256_extractf128_ps(totals, 1));
+#else
+  store_totals(low, x);
+  store_totals(high, x + 4);
+#endif
+}
+
 // `rows` by `wide` sums stay in registers.
 template <int rows, int wide, class Term, class Finish>
 inline void multiply_tile(Matrix left, const float* panel, int inner, int first, const Term& term,

@@ -19,6 +19,7 @@ from lantern_decode.demo import gpt, loops
 from lantern_decode.models import products
 from lantern_decode.models.layers import LLAMAGEN_KEYS, split_blocks
 from lantern_decode.models.llamagen import LlamaGen
+from lantern_decode.models.stack import fixed_weights
 
 CPU = torch.device("cpu")
 SHAPE = stepping.SHAPES["B"]
@@ -77,9 +78,9 @@ def test_a_step_by_its_nodes(in_turns, llama_cpp_steps):
         for nodes in NODES:
             decoder = ld.Decoder(model, draft="recall", nodes=nodes)
             calls[f"ours in {name}", nodes] = stepping.middle_step(decoder, caption)[1]
-    in_turns(
-        "LlamaGen-B's shape on a CPU: a step with CFG, by its nodes", calls | llama_cpp_steps, 7
-    )
+    table = "LlamaGen-B's shape on a CPU: a step with CFG, by its nodes"
+    with fixed_weights():  # as the decoder runs its steps, up to 32 in a row
+        in_turns(table, calls | llama_cpp_steps, 7)
 
 
 def test_a_token_beside_an_ordinary_sampler(in_turns):

@@ -10,7 +10,8 @@ from torch import nn
 
 from lantern_decode.models import products
 from lantern_decode.models.base import Context, Shape
-from lantern_decode.models.layers import TRANSFORMERS_KEYS, Block, place, run_blocks
+from lantern_decode.models.layers import TRANSFORMERS_KEYS, Block, place
+from lantern_decode.models.stack import run_blocks
 from lantern_decode.models.weights import weightless
 from lantern_kernels.nn import Rotary
 

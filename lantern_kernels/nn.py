@@ -4,7 +4,7 @@ Each runs a kernel where its tensors' device has one. A call that needs a gradie
 holds a tensor subclass runs as PyTorch's own operations.
 """
 
-from .ops.block import BlockWeights, fused_blocks
+from .ops.block import BlockWeights, FusedBlocks
 from .ops.convolution import conv3x3
 from .ops.layers import add_norm, gelu, is_batch_invariant, linear, swiglu
 from .ops.packing import PackedWeight, pack
@@ -12,13 +12,13 @@ from .ops.rotation import HeadNorms, Rotary, Rotation
 
 __all__ = [
     "BlockWeights",
+    "FusedBlocks",
     "HeadNorms",
     "PackedWeight",
     "Rotary",
     "Rotation",
     "add_norm",
     "conv3x3",
-    "fused_blocks",
     "gelu",
     "is_batch_invariant",
     "linear",

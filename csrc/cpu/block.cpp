@@ -70,17 +70,30 @@ void call(const char* name, std::initializer_list<Argument> arguments) {
   operation->run({arguments.begin(), int(arguments.size()), threads()});
 }
 
-bool is(const Tensor& tensor, Sizes shape) {
-  return std::equal(shape.begin(), shape.end(), tensor.sizes, tensor.sizes + tensor.ndim);
-}
+// What the operations assume of a weight. Python holds the tensors themselves, so they may have
+// changed since it checked them.
+struct Fits {
+  Dtype dtype;
 
-bool none_or(const Tensor& tensor, Sizes shape) { return !tensor || is(tensor, shape); }
+  bool operator()(const Tensor& tensor, Sizes shape) const {
+    if (!std::equal(shape.begin(), shape.end(), tensor.sizes, tensor.sizes + tensor.ndim))
+      return false;
+    int64_t stride = 1;
+    for (int dim = tensor.ndim - 1; dim >= 0; stride *= tensor.size(dim--))
+      if (tensor.size(dim) > 1 && tensor.stride(dim) != stride) return false;
+    return tensor.dtype == dtype;
+  }
 
-bool is(const Product& product, int64_t outputs, int64_t inputs) {
-  const bool plain = !product.scales && is(product.weight, {outputs, inputs});
-  return (plain || is_packed(product.weight, product.scales, outputs, inputs)) &&
-         none_or(product.bias, {outputs});
-}
+  bool or_none(const Tensor& tensor, Sizes shape) const {
+    return !tensor || (*this)(tensor, shape);
+  }
+
+  bool operator()(const Product& product, int64_t outputs, int64_t inputs) const {
+    const bool plain = !product.scales && (*this)(product.weight, {outputs, inputs});
+    return (plain || is_packed(product.weight, product.scales, outputs, inputs)) &&
+           or_none(product.bias, {outputs});
+  }
+};
 
 void linear(const Tensor& x, const Product& product, const Tensor& out) {
   const auto& [weight, scales, bias] = product;
@@ -105,14 +118,15 @@ void block(const Block& a) {
   require(rows == a.cache.size(2) && count <= a.get("depth").size(-1) && a.layer >= 0 &&
               a.layer < a.cache.size(0),
           "the inputs do not fit the cache or the tree");
+  const Fits fits{a.x.dtype};
   const auto head_norm = [&](const char* weight, const char* bias, int64_t heads) {
     return !a.get("q_weight") ||
-           (is(a.get(weight), {heads, head}) && is(a.get(bias), {heads, head}));
+           (fits(a.get(weight), {heads, head}) && fits(a.get(bias), {heads, head}));
   };
   require(heads > 0 && heads % kv_heads == 0 && heads * head == a.mixed_width &&
-              is(a.qkv, columns, width) && is(a.out, width, heads * head) &&
-              is(a.gate_up, 2 * inner, width) && is(a.down, width, inner) &&
-              none_or(a.attention_norm, {width}) && is(a.ffn_norm, {width}) &&
+              fits(a.qkv, columns, width) && fits(a.out, width, heads * head) &&
+              fits(a.gate_up, 2 * inner, width) && fits(a.down, width, inner) &&
+              fits.or_none(a.attention_norm, {width}) && fits(a.ffn_norm, {width}) &&
               head_norm("q_weight", "q_bias", heads) && head_norm("k_weight", "k_bias", kv_heads),
           "the weights do not fit the inputs or the cache");
 

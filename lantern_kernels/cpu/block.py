@@ -36,6 +36,9 @@ class Layer(NamedTuple):
     layer: int
 
 
+TENSORS = Layer._fields.index("mixed_width")  # a layer's first fields
+
+
 def blocks(
     x: Tensor,
     layers: list[Layer],

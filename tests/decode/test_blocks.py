@@ -2,19 +2,25 @@
 
 import copy
 import pickle
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+import lantern_decode as ld
 import lantern_kernels as lk
+from lantern_decode.models import stack
 from lantern_decode.models.base import Context, Shape
 from lantern_decode.models.eagle import Eagle
-from lantern_decode.models.layers import Block, run_blocks
+from lantern_decode.models.layers import Block
 from lantern_decode.models.llamagen import LlamaGen
+from lantern_decode.models.stack import run_blocks
 from lantern_kernels.cpu import block
-from lantern_kernels.nn import Rotary
+from lantern_kernels.nn import BlockWeights, FusedBlocks, Rotary, Rotation
 
+OWN_DRAFTER = Path(__file__).parents[2] / "python/examples/own_drafter.py"
 SHAPE = Shape(layers=2, heads=4, kv_heads=2, head_dim=12, width=20, inner=28)
 PARENTS, PATHS = [-1, 0, 0, 1, 2], [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4]]
 
@@ -137,6 +143,68 @@ def test_weights_of_the_wrong_shape_are_refused():
         weight.data = weight.data[1:]
         with torch.no_grad(), pytest.raises(ValueError, match="do not fit"):
             model(torch.ones(1, 1, 20), context)
+
+
+@pytest.mark.parametrize("change", [Tensor.bfloat16, lambda x: x[..., :1].expand_as(x)])
+@torch.no_grad()
+def test_fused_blocks_see_a_write_and_refuse_another_layout(change):
+    gain = torch.ones(4)
+    products = [(torch.randn(shape), None) for shape in ((12, 4), (4, 4), (6, 4), (4, 3))]
+    fused = FusedBlocks([BlockWeights(gain, gain, *products, 1e-5)])
+    x = torch.randn(1, 1, 4)
+    zero = torch.tensor([0])
+    tree = lk.Tree.chain(1)
+    rotation = Rotation(Rotary(torch.ones(2)), zero, zero, tree.depth)
+
+    def run():
+        return fused.run(x, rotation, torch.empty(1, 2, 1, 1, 1, 4), tree, zero)[1]
+
+    before = run()
+    down = products[3][0].mul_(2)
+    assert before.all() and torch.equal(run(), 2 * before)
+    for weight in (gain, down):
+        original = weight.data
+        weight.data = change(original)
+        with pytest.raises(ValueError, match="do not fit"):
+            run()
+        weight.data = original
+
+
+@pytest.fixture
+def look_ups(monkeypatch):
+    """A list that grows whenever a pass looks up its model's weights."""
+    calls = []
+    fuse = stack._fuse
+    monkeypatch.setattr(stack, "_fuse", lambda blocks: calls.append(blocks) or fuse(blocks))
+    return calls
+
+
+def test_steps_in_a_row_look_up_the_weights_once(look_ups):
+    model = build(llamagen).eval()
+    seen = []
+    images = ld.Decoder(model, draft="none").stream([0, 1], batch_size=1)
+    assert next(images).steps == 9 and len(look_ups) == 1
+    model.layers[1].down.register_forward_hook(lambda *_: seen.append(1))
+    next(images)
+    assert len(seen) >= 8
+
+
+def own_rule(p, q, token):
+    return torch.zeros(len(p)), p
+
+
+@pytest.mark.parametrize("own", ["draft", "rule", "hook"])
+def test_a_users_code_may_swap_weights_in_any_step(own, look_ups):
+    model = build(llamagen).eval()
+    options = {"draft": "none"}
+    if own == "draft":
+        options = {"draft": runpy.run_path(str(OWN_DRAFTER))["SecondLook"](model)}
+    elif own == "rule":
+        options = {"draft": "jacobi", "nodes": 2, "rule": own_rule}
+    else:
+        model.register_forward_pre_hook(lambda *_: None)
+    (result,) = ld.Decoder(model, **options).generate([0])
+    assert len(look_ups) == result.steps - 1  # the prefill is not fused
 
 
 def test_a_model_survives_copies_and_moves():

@@ -15,7 +15,7 @@ import torch
 
 from lantern_kernels import selfcheck
 from lantern_kernels.cpu import extension
-from lantern_kernels.nn import BlockWeights, Rotary, Rotation, fused_blocks, pack
+from lantern_kernels.nn import BlockWeights, FusedBlocks, Rotary, Rotation, pack
 from lantern_kernels.selfcheck.case import TINY, Case, Sizes, dynamic_tree
 from lantern_kernels.selfcheck.compare import check_eagerly
 from support.calls import spoil
@@ -67,7 +67,7 @@ def block(backend, x, cache, parents, root, start, rates, gain, *matrices):
     packed = (pack(out), pack(gate_up, torch.int16 if x.dtype == torch.float32 else None))
     products = [(weight, None) for weight in (qkv, *packed, down)]
     blocks = [BlockWeights(gain, gain, *products, 1e-5)] * 2
-    assert fused_blocks(x, blocks, rotation, cache, tree, start) is not None
+    assert FusedBlocks(blocks).run(x, rotation, cache, tree, start) is not None
 
 
 def _block_inputs(s):

@@ -1,12 +1,16 @@
 """The decoding loop: prefill what has arrived, admit it, step, and retire what has finished."""
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Sequence
 from time import perf_counter
 
+import lantern_kernels as lk
+
 from ..method import Method
 from ..models.base import Prefix
+from ..models.stack import fixed_weights
 from . import autotune
 from .autotune import Measured, Tuner
 from .request import ENVIRONMENT_ERRORS, Job, kept_tokens
@@ -33,6 +37,12 @@ class Loop:
         self.scheduler = Scheduler(runner, batch_size)
         self.tuners = tuners
         self.reported = 0  # of the running images' tokens
+        # A user's own draft, rule or model might swap weights in the middle of a step.
+        self.only_our_code = (
+            isinstance(runner.method.draft, str)
+            and isinstance(runner.rule, lk.Rule)
+            and runner.model.batch_invariant
+        )
 
     def add(self, jobs: Sequence[Job]) -> list[Result]:
         """Prefills checked jobs. Returns the results of those whose prompts the model fails on.
@@ -107,7 +117,8 @@ class Loop:
         before = runner.counts(images)
         fewest = -(-(length - max(before)) // runner.drafter(method).longest)
         steps = min(most_steps, fewest)  # so that none is wasted
-        runner.step(images, method, steps)
+        with fixed_weights() if self.only_our_code else contextlib.nullcontext():
+            runner.step(images, method, steps)
         after = runner.counts(images)
         results = [runner.result(running[i], i) for i in range(images) if after[i] == length]
         self.scheduler.retire({result.index for result in results})

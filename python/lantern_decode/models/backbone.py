@@ -16,7 +16,8 @@ from ..io import checkpoints
 from . import products
 from .base import Context, ImageModel, Prefix, Prompt, Shape
 from .grids import Grid
-from .layers import TRANSFORMERS_KEYS, Block, SwinBlock, run_blocks, stack_blocks
+from .layers import TRANSFORMERS_KEYS, Block, SwinBlock, stack_blocks
+from .stack import run_blocks
 from .weights import assign, weightless
 
 _SUPPORTED = {  # what `Block` can express. The other rotary types change with the length.

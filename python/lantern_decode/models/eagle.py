@@ -14,10 +14,11 @@ from ..io import checkpoints, files
 from .base import Context, ImageModel, Prefix, Shape
 from .builtin import drafter_folder
 from .chameleon import Chameleon
-from .layers import TRANSFORMERS_KEYS, Block, place, run_blocks, split_blocks
+from .layers import TRANSFORMERS_KEYS, Block, place, split_blocks
 from .llamagen import LlamaGen
 from .llamagen_settings import positive, recorded_grid
 from .products import Linear
+from .stack import run_blocks
 from .weights import weightless
 
 FORMAT = 1  # "lantern_kernels_format" in config.json; LANTERN's own folders have none

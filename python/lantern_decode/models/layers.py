@@ -1,22 +1,13 @@
 """The Llama block that every family and the drafter share, and its checkpoints' key names."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lantern_kernels as lk
-from lantern_kernels.nn import (
-    BlockWeights,
-    HeadNorms,
-    Rotary,
-    Rotation,
-    add_norm,
-    fused_blocks,
-    swiglu,
-)
+from lantern_kernels.nn import HeadNorms, Rotary, Rotation, add_norm, swiglu
 
 from ..errors import BadValue
 from ..io import checkpoints
@@ -225,25 +216,15 @@ class Block(nn.Module):
         return x, self._feed_forward(y)
 
     def _attend(self, x: Tensor, attention: Attention, layer: int) -> Tensor:
-        return self.out(attention(self.qkv(x), layer, self.kv_heads, self._head_norms()))
+        return self.out(attention(self.qkv(x), layer, self.kv_heads, self.head_norms()))
 
-    def _head_norms(self) -> HeadNorms | None:
+    def head_norms(self) -> HeadNorms | None:
         q = self.q_norm
         k = self.k_norm
         return None if q is None or k is None else HeadNorms(q.weight, q.bias, k.weight, k.bias)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         return self.down(swiglu(self.gate_up(x)))
-
-    def weights(self) -> BlockWeights | None:
-        """None if `fused_blocks` would skip a hook, or a wrapper such as LoRA."""
-        parts: dict[str, Any] = self._modules  # ten times quicker than a module's attributes
-        fields: list[Any] = [_gain(parts.get("attention_norm")), _gain(parts["ffn_norm"])]
-        for name in ("qkv", "out", "gate_up", "down"):
-            if not _is_plain(parts[name], Linear):
-                return None
-            fields.append(parts[name].operands())
-        return BlockWeights._make([*fields, self.eps, self._head_norms()])
 
 
 class SwinBlock(Block):
@@ -257,45 +238,3 @@ class SwinBlock(Block):
         mixed = self._attend(x, attention, layer)
         x = x + add_norm(mixed, None, self.attention_norm.weight, self.eps)[1]
         return x, add_norm(self._feed_forward(x), None, self.ffn_norm.weight, self.eps)[1]
-
-
-def _gain(norm: Any) -> Tensor | None:
-    if type(norm) is nn.RMSNorm and "weight" in norm._parameters:
-        return norm._parameters["weight"]  # ten times quicker than the attribute
-    return None if norm is None else norm.weight
-
-
-def _is_plain(module: nn.Module, kind: type) -> bool:
-    return type(module) is kind and not (module._forward_hooks or module._forward_pre_hooks)
-
-
-def _run_fused(
-    blocks: Iterable[Any], x: Tensor, attention: Attention
-) -> tuple[Tensor, Tensor] | None:
-    start, _, cache, tree, _ = attention.context
-    if tree is None or cache is None or not x.is_cpu:
-        return None
-    weights: list[BlockWeights] = []
-    for block in blocks:
-        found = block.weights() if _is_plain(block, Block) else None
-        if found is None:
-            return None
-        weights.append(found)
-    return fused_blocks(x, weights, attention.rotation, cache, tree, start)
-
-
-def run_blocks(
-    blocks: nn.ModuleList, norm: nn.RMSNorm | None, x: Tensor, rotary: Rotary, context: Context
-) -> Tensor:
-    """A model's pass: embeddings [R,M,width] through its blocks, and its final norm if any."""
-    attention = Attention(context, rotary, x)
-    change = None
-    if fused := _run_fused(blocks, x, attention):
-        x, change = fused
-    else:
-        for layer, block in enumerate(blocks):
-            x, change = block(x, change, attention, layer)
-    if norm is None:
-        return x if change is None else x + change
-    assert norm.eps is not None
-    return add_norm(x, change, norm.weight, norm.eps)[1]

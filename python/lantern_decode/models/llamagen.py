@@ -11,8 +11,9 @@ from lantern_kernels.nn import Rotary, gelu
 from ..errors import BadValue
 from .base import Context, ImageModel, Prefix, Prompt, Shape, inv_freq
 from .captions import Captions
-from .layers import Block, run_blocks
+from .layers import Block
 from .products import Head, Linear
+from .stack import run_blocks
 
 
 class _Labels(nn.Module):

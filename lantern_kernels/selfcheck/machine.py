@@ -16,9 +16,12 @@ def find_device(name: str | torch.device | None = None) -> torch.device:
     """The device with its index, as tensors give it. By default, a GPU if there is one."""
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=name).device
+        device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"cannot use device {name}: {str(error).splitlines()[0]}") from None
+    if device.type == "meta":
+        raise ValueError("cannot use device meta: it holds no values")
+    return device
 
 
 def versions() -> str:

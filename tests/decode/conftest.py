@@ -38,3 +38,10 @@ def no_charts(monkeypatch):
     """Drawing them takes longer than a tiny sweep."""
     for name in ("trade_off", "acceptance", "ambiguity"):
         monkeypatch.setattr(charts, name, lambda *_: None)
+
+
+@pytest.fixture
+def clip(tmp_path):
+    from support import encoders  # most tests are spared transformers
+
+    return encoders.clip(tmp_path)

@@ -27,7 +27,13 @@ def test_wrong_tokens_fail():
 
 def test_bad_flags_are_named(lantern):
     assert "matches none of tree, verify_exact" in lantern("check", "--only", "nil", fails=True)
-    assert "cannot use device" in lantern("check", "--device", "abacus", fails=True)
+
+
+@pytest.mark.parametrize("device", ["abacus", "meta"])
+def test_a_device_that_cannot_compute_is_refused(device, lantern, tmp_path):
+    generate = ["generate", "--model", "demo", "--label", 0, "--out", tmp_path]
+    for command in (["check"], ["demo", "--out", tmp_path], generate):
+        assert f"cannot use device {device}" in lantern(*command, "--device", device, fails=True)
 
 
 def test_the_assisted_steps_run():

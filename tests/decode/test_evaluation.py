@@ -19,26 +19,8 @@ from lantern_decode.evaluation.distances import frechet, precision_and_recall
 from lantern_decode.evaluation.features import ClipScore, Inception, Pooled
 from lantern_decode.evaluation.reference import Reference
 from lantern_decode.evaluation.rows import Estimate, Row
+from support.encoders import SIZE, TINY
 from support.models import llamagen, logits_without_a_cache
-
-TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-SIZE = {"size": {"shortest_edge": 8}, "crop_size": {"height": 8, "width": 8}}
-
-
-@pytest.fixture
-def clip(tmp_path):
-    torch.manual_seed(0)
-    letters = [c + end for c in "abcdefgh" for end in ("", "</w>")]
-    vocabulary = {word: i for i, word in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
-    text = TINY | {"vocab_size": 18, "bos_token_id": 16, "eos_token_id": 17, "pad_token_id": 17}
-    config = transformers.CLIPConfig(
-        text_config=text, vision_config=TINY | {"image_size": 8, "patch_size": 4}, projection_dim=2
-    )
-    transformers.CLIPModel(config).save_pretrained(tmp_path / "clip")
-    tokenizer = transformers.CLIPTokenizer(vocab=vocabulary, merges=[])
-    processor = transformers.CLIPProcessor(transformers.CLIPImageProcessor(**SIZE), tokenizer)
-    processor.save_pretrained(tmp_path / "clip")
-    return str(tmp_path / "clip")
 
 
 def test_a_machine_that_slows_down_does_not_change_the_speed_up(monkeypatch):

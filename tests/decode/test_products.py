@@ -15,6 +15,7 @@ from lantern_decode.errors import BadValue
 from lantern_decode.models import products
 from lantern_decode.models.base import Context, Shape
 from lantern_decode.models.llamagen import LlamaGen
+from lantern_decode.models.loading import pick_dtype
 from lantern_kernels.dispatch import backends
 
 DTYPES = [torch.int16, torch.float32, torch.bfloat16, torch.float16]
@@ -188,7 +189,7 @@ def test_no_change_to_a_weight_is_lost():
 
 def test_int16_is_refused_where_it_cannot_run(monkeypatch):
     with pytest.raises(BadValue, match="int16 is for a CPU"):
-        ld.load_model("demo", device="meta", dtype=torch.int16)
+        pick_dtype(torch.int16, torch.device("cuda"))
     monkeypatch.setattr(products.platform, "machine", lambda: "x86_64")
     assert products.default_dtype(CPU) == torch.int16
     monkeypatch.setattr(backends, "why_not", lambda *_: "it was not built")

@@ -82,6 +82,12 @@ def test_an_encoding_is_named_and_never_guessed(text, encoding, read):
     assert read("p.txt", text.encode("utf-8-sig"), encoding=encoding) == [text]
 
 
+@pytest.mark.parametrize("encoding", ["punycode", "undefined", "hex", "abacus"])
+def test_a_codec_that_reads_no_text_is_refused(encoding, read):
+    with pytest.raises(BadValue, match=encoding):
+        read("p.txt", b"a fox\n", encoding=encoding)
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

@@ -4,44 +4,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
 import lantern_decode as ld
 from lantern_decode.engine.memory import batch_shows
 from lantern_decode.evaluation import timing
+from support import encoders
 from support.commands import saved_model
 from support.models import llamagen, save
 
 EXAMPLES = Path(__file__).parents[2] / "python/examples"
-TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-SIZE = {"size": {"shortest_edge": 8}, "crop_size": {"height": 8, "width": 8}}
 
 
 @pytest.fixture
 def features(tmp_path):
-    torch.manual_seed(0)
-    config = transformers.Dinov2Config(**TINY, image_size=8, patch_size=4, initializer_range=1.0)
-    transformers.Dinov2Model(config).save_pretrained(tmp_path / "dino")
-    transformers.BitImageProcessor(**SIZE).save_pretrained(tmp_path / "dino")
-    return str(tmp_path / "dino")
-
-
-@pytest.fixture
-def clip(tmp_path):
-    torch.manual_seed(0)
-    letters = [c + end for c in "abcdefgh" for end in ("", "</w>")]
-    vocabulary = {word: i for i, word in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
-    text = TINY | {"vocab_size": 18, "bos_token_id": 16, "eos_token_id": 17, "pad_token_id": 17}
-    config = transformers.CLIPConfig(
-        text_config=text, vision_config=TINY | {"image_size": 8, "patch_size": 4}, projection_dim=2
-    )
-    transformers.CLIPModel(config).save_pretrained(tmp_path / "clip")
-    tokenizer = transformers.CLIPTokenizer(vocab=vocabulary, merges=[])
-    processor = transformers.CLIPProcessor(transformers.CLIPImageProcessor(**SIZE), tokenizer)
-    processor.save_pretrained(tmp_path / "clip")
-    return str(tmp_path / "clip")
+    return encoders.dino(tmp_path)
 
 
 @pytest.fixture

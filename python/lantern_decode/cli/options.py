@@ -43,7 +43,7 @@ def _text(text: str) -> str:
 def _encoding(text: str) -> str:
     try:
         b" ".decode(text, "ignore")
-    except LookupError:
+    except (LookupError, UnicodeError):
         raise ArgumentTypeError(f"{text!r} is not an encoding, as gbk and cp1251 are") from None
     return codecs.lookup(text).name
 

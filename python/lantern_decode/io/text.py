@@ -35,6 +35,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         text = data.decode(encoding).replace("\ufeff", "").rstrip("\0\x1a")
     except UnicodeDecodeError as error:
         text = data[: error.start].decode(encoding, "replace") + "\0"  # to be refused below
+    except (UnicodeError, LookupError):  # as from punycode, or a name that is no codec
+        raise BadValue(f"{path} cannot be read as {encoding}; save it as UTF-8") from None
     text = re.sub(r"\r\r?\n|\r", "\n", text)
     if control := re.search(r"[\0-\x08\x0e-\x1a]|\x1b\$", text):  # as in UTF-16 and ISO-2022
         line = text.count("\n", 0, control.start()) + 1

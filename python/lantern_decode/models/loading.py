@@ -58,9 +58,12 @@ class _Outline(NamedTuple):
 def pick_device(device: torch.device | str | None) -> torch.device:
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        return torch.empty(0, device=chosen).device
+        chosen = torch.empty(0, device=chosen).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise BadValue(f"cannot use device {device}: {checkpoints.first_line(error)}") from error
+    if chosen.type == "meta":
+        raise BadValue("cannot use device meta: it holds no values")
+    return chosen
 
 
 def pick_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torch.dtype:

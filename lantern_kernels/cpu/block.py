@@ -36,9 +36,6 @@ class Layer(NamedTuple):
     layer: int
 
 
-TENSORS = Layer._fields.index("mixed_width")  # a layer's first fields
-
-
 def blocks(
     x: Tensor,
     layers: list[Layer],

@@ -63,8 +63,8 @@ def _common_dtype(layers: list[cpu.Layer]) -> torch.dtype | None:
     """Of the weights, or of an int16 weight's scales. None unless all are plain and contiguous."""
     dtypes = set()
     for layer in layers:
-        for tensor in layer[: cpu.TENSORS]:
-            if tensor is None:
+        for tensor in layer:
+            if tensor is None or isinstance(tensor, (int, float)):
                 continue
             if type(tensor) not in PLAIN_TYPES or not tensor.is_contiguous():
                 return None

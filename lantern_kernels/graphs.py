@@ -90,7 +90,8 @@ class _CudaGraph(Generic[T]):
     def __init__(self, step: Callable[[], T], device: torch.device, share: object) -> None:
         if device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
-        self.step, self.device = step, device
+        self.step = step
+        self.device = device
         self.share = share  # torch refuses a pool whose graphs have all been freed
         self.generators: set[torch.Generator] | None = None  # known after the first call
         self.recorded: tuple[torch.cuda.CUDAGraph, T] | None = None

@@ -23,7 +23,8 @@ _EXACT = Exact()
 
 def _verify_sampled(logits: Tensor, tokens: Tensor, draft_logits: Tensor, rule: Rule) -> Verdict:
     """`draft_logits` has no row for the last node, which `verify` does not read."""
-    nodes, device = logits.shape[1], logits.device
+    nodes = logits.shape[1]
+    device = logits.device
     if (
         may_read(logits)
         and may_read(draft_logits)

@@ -85,7 +85,8 @@ class _Relaxed(Rule):
         return Pooling(self._kind, table, self.budget, self.offset)
 
     def __repr__(self) -> str:
-        shape, value = list(self.neighbors.shape), f"{self._name}={self.budget}"
+        shape = list(self.neighbors.shape)
+        value = f"{self._name}={self.budget}"
         return f"{type(self).__name__}(neighbors={shape}, {value}, offset={self.offset})"
 
 

@@ -37,7 +37,9 @@ class Verdict:
     def __init__(self, batch: int, nodes: int, packed: Tensor, spent: Tensor | None = None) -> None:
         # Five allocations would cost more host time than the launch, so the fields share one, in
         # the order below, and a view is made only when it is asked for.
-        self._packed, self._batch, self._nodes = packed, batch, nodes
+        self._packed = packed
+        self._batch = batch
+        self._nodes = nodes
         self._spent = spent
 
     def _matrix(self, index: int) -> Tensor:

@@ -18,9 +18,17 @@ def place_nodes(
     batch, nodes = tokens.shape
     live, inputs, positions = (count.new_empty((batch * n, nodes)) for n in (1, rows, rows))
     native.place_nodes(
-        tokens=tokens, depth=depth, last=last, count=count, rows=rows, length=length,
-        vocabulary=vocabulary, live=live, inputs=inputs, positions=positions,
-    )  # fmt: skip
+        tokens=tokens,
+        depth=depth,
+        last=last,
+        count=count,
+        rows=rows,
+        length=length,
+        vocabulary=vocabulary,
+        live=live,
+        inputs=inputs,
+        positions=positions,
+    )
     return live, inputs, positions
 
 

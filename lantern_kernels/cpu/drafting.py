@@ -8,7 +8,8 @@ from .extension import native
 
 def likeliest(probs: Tensor, above: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
     shape = (*probs.shape[:2], k)
-    tokens, scores = probs.new_empty(shape, dtype=torch.int64), probs.new_empty(shape)
+    tokens = probs.new_empty(shape, dtype=torch.int64)
+    scores = probs.new_empty(shape)
     native.likeliest(probs=probs, above=above, tokens=tokens, scores=scores)
     return tokens, scores
 

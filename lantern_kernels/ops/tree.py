@@ -68,9 +68,11 @@ class Tree:
                 linked = (depth > 0).long()
                 counts = torch.zeros_like(depth).scatter_add_(1, rows.long() * linked, linked)
                 max_children = int(counts.max())
-        self.parents, self.depth = parents, depth.view(parents.shape)
+        self.parents = parents
+        self.depth = depth.view(parents.shape)
         self.ancestors = ancestors if parents.ndim == 2 else ancestors[0]
-        self.max_depth, self.max_children = max_depth, max_children
+        self.max_depth = max_depth
+        self.max_children = max_children
         self._copies: dict[torch.device, Tree] = {}
 
     @classmethod
@@ -119,8 +121,10 @@ class Tree:
             self._copies[device] = Tree(self.parents.to(device), **bounds, backend="auto")
         if device not in self._copies:
             moved = copy.copy(self)
-            moved.parents, moved.depth = self.parents.to(device), self.depth.to(device)
-            moved.ancestors, moved._copies = self.ancestors.to(device), {}
+            moved.parents = self.parents.to(device)
+            moved.depth = self.depth.to(device)
+            moved.ancestors = self.ancestors.to(device)
+            moved._copies = {}
             self._copies[device] = moved
         return self._copies[device]
 

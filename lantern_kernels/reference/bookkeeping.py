@@ -19,17 +19,21 @@ def place_nodes(
     def each_row(x: Tensor) -> Tensor:
         return torch.cat([x] * rows, 1).view(-1, x.shape[1])
 
-    tokens, positions = torch.cat([last, tokens[:, 1:].long()], 1), count[:, None] + depth
+    tokens = torch.cat([last, tokens[:, 1:].long()], 1)
+    positions = count[:, None] + depth
     inputs = tokens.clamp(0, vocabulary - 1)
     return torch.where(positions <= length, tokens, -1), each_row(inputs), each_row(positions)
 
 
 def commit(progress: Progress, packed: Tensor, nodes: int) -> None:
-    (batch, length), count = progress.tokens.shape, progress.count
-    verdict, active = Verdict(batch, nodes, packed), (count >= 0) & (count < length)
+    batch, length = progress.tokens.shape
+    count = progress.count
+    verdict = Verdict(batch, nodes, packed)
+    active = (count >= 0) & (count < length)
     taken = torch.minimum(verdict.length.clamp(0, nodes), length - count) * active
     entry = torch.arange(length, device=count.device) - count[:, None]
-    new, entry = (entry >= 0) & (entry < taken[:, None]), entry.clamp(0, nodes - 1)
+    new = (entry >= 0) & (entry < taken[:, None])
+    entry = entry.clamp(0, nodes - 1)
     for kept, emitted in ((progress.tokens, verdict.tokens), (progress.path, verdict.nodes)):
         kept.copy_(torch.where(new, emitted.gather(1, entry), kept))
     newest = verdict.tokens.gather(1, (taken[:, None] - 1).clamp(min=0))

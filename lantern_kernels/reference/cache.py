@@ -27,7 +27,8 @@ def _move_in_pages(
 def compact_cache(cache: Tensor, nodes: Tensor, prefix: int | Tensor, pages: Tensor | None) -> None:
     if cache.numel() == 0 or nodes.numel() == 0:
         return
-    slots, count = cache.shape[-2] * (1 if pages is None else pages.shape[1]), nodes.shape[1]
+    slots = cache.shape[-2] * (1 if pages is None else pages.shape[1])
+    count = nodes.shape[1]
     if may_read(nodes):
         count = int(((nodes >= 0) * torch.arange(count, device=nodes.device)).max()) + 1
     root = per_request(prefix, nodes).clamp(-1, slots)

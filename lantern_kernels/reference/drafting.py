@@ -7,7 +7,9 @@ from torch import Tensor
 def likeliest(probs: Tensor, above: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
     width = probs.shape[2]
     ids = torch.arange(width, dtype=torch.float32, device=probs.device)
-    left, tokens, values = torch.where(probs > 0, probs, 0.0), [], []
+    left = torch.where(probs > 0, probs, 0.0)
+    tokens = []
+    values = []
     for _ in range(k):  # topk would break ties in no set order
         values.append(left.amax(2, keepdim=True))
         tokens.append(torch.where(left == values[-1], ids, width).amin(2, keepdim=True).long())
@@ -25,7 +27,8 @@ def gather_inputs(
     def within(index: Tensor, size: int) -> Tensor:
         return index.long().clamp(0, size - 1)
 
-    (batch, count), width = picks.shape, states.shape[2]
+    batch, count = picks.shape
+    width = states.shape[2]
     token = within(tokens.gather(1, within(picks, tokens.shape[1])), len(ids))
     states = states.unflatten(0, (batch, -1))  # [B,rows,K,width]
     shape = batch, states.shape[1], count, width

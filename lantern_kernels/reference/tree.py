@@ -28,7 +28,8 @@ def lineage(parents: Tensor) -> Lineage:
     reach = 1
     while reach < nodes:  # each round doubles how far up a row has looked
         ancestors = ancestors | ancestors.gather(1, jump[:, :, None].expand_as(children))
-        jump, reach = jump.gather(1, jump), 2 * reach
+        jump = jump.gather(1, jump)
+        reach = 2 * reach
     return Lineage(linked, parent, children, ancestors)
 
 

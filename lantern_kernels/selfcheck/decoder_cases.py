@@ -17,7 +17,9 @@ def _tokens(s: Sizes, *shape: int) -> Tensor:
 
 def _progress(s: Sizes) -> Progress:
     steps, relaxed, status = torch.zeros(3, s.batch, dtype=torch.int64)
-    tokens, path, count = _tokens(s, s.slots), _tokens(s, s.slots), s.lengths() + s.nodes - 1
+    tokens = _tokens(s, s.slots)
+    path = _tokens(s, s.slots)
+    count = s.lengths() + s.nodes - 1
     root = count[:, None].repeat(1, 2)
     return Progress(tokens, path, count, _tokens(s, 1), root, steps, relaxed, status)
 
@@ -52,8 +54,10 @@ def couple(backend: str, *inputs: Tensor) -> Any:
 
 
 def _guesses(s: Sizes) -> tuple[Tensor, ...]:
-    p, uniforms = s.probabilities(), torch.randint(1024, (s.batch, s.rows, 2)) / 1024
-    q, temperature = (p + s.probabilities()) / 2, (torch.randperm(s.batch) % 2).float()
+    p = s.probabilities()
+    uniforms = torch.randint(1024, (s.batch, s.rows, 2)) / 1024
+    q = (p + s.probabilities()) / 2
+    temperature = (torch.randperm(s.batch) % 2).float()
     return p, q, q.argmax(-1), uniforms, temperature, torch.randint(4, (s.batch,))
 
 
@@ -67,8 +71,10 @@ def gather_inputs(backend: str, *inputs: Tensor) -> Any:
 
 
 def _embeddings(s: Sizes) -> tuple[Tensor, ...]:
-    width, (picks, parents) = s.heads * s.head_width, torch.randint(s.nodes, (2, s.batch, 10))
-    table, states = s.normal(100, width), s.normal(2 * s.batch, s.nodes, width)
+    width = s.heads * s.head_width
+    picks, parents = torch.randint(s.nodes, (2, s.batch, 10))
+    table = s.normal(100, width)
+    states = s.normal(2 * s.batch, s.nodes, width)
     return table, torch.randint(100, (s.vocabulary,)), _tokens(s, s.nodes), picks, states, parents
 
 

@@ -13,14 +13,22 @@ def grow_tree(backend: str, *inputs: Tensor) -> Any:
     keys, choices, scores, image, count, fields = inputs
     forced = torch.where(image[0] + image[1] == 4, 1, -1)
     return recall.grow_tree(
-        recall.Memory(keys, choices, scores), image, count, length=image.shape[1], row=4,
-        nodes=fields.shape[2], spine=2, forced=forced, backend=backend,
-    )  # fmt: skip
+        recall.Memory(keys, choices, scores),
+        image,
+        count,
+        length=image.shape[1],
+        row=4,
+        nodes=fields.shape[2],
+        spine=2,
+        forced=forced,
+        backend=backend,
+    )
 
 
 def remember(backend: str, *inputs: Tensor) -> Any:
     keys, choices, scores, _, count, fields = inputs
-    memory, nodes = recall.Memory(keys, choices, scores), fields.shape[2]
+    memory = recall.Memory(keys, choices, scores)
+    nodes = fields.shape[2]
     best = choices[:, :nodes].long() + 1, scores[:, :nodes] - 1
     tree = recall.Grown(fields, scores[:, :nodes, 0])
     return recall.remember(memory, tree, *best, count, backend=backend), *memory

@@ -14,11 +14,22 @@ _NODES = constexpr(checks.MAX_NODES)
 
 @triton.jit(do_not_specialize=["nodes", "rows", "length", "vocabulary"])
 def place_kernel(
-    live: tensor, inputs: tensor, positions: tensor,
-    tokens: tensor, token_strides: tl.tuple, depth: tensor, depth_strides: tl.tuple,
-    last: tensor, count: tensor, nodes: tensor, rows: tensor, length: tensor, vocabulary: tensor,
-) -> None:  # fmt: skip
-    request, index = tl.program_id(0).to(tl.int64), tl.arange(0, _NODES).to(tl.int64)
+    live: tensor,
+    inputs: tensor,
+    positions: tensor,
+    tokens: tensor,
+    token_strides: tl.tuple,
+    depth: tensor,
+    depth_strides: tl.tuple,
+    last: tensor,
+    count: tensor,
+    nodes: tensor,
+    rows: tensor,
+    length: tensor,
+    vocabulary: tensor,
+) -> None:
+    request = tl.program_id(0).to(tl.int64)
+    index = tl.arange(0, _NODES).to(tl.int64)
     real = index < nodes
     token = tl.load(tokens + request * token_strides[0] + index * token_strides[1], real, other=0)
     token = tl.where(index == 0, tl.load(last + request), token.to(tl.int64))
@@ -44,26 +55,51 @@ def place_nodes(
     live, inputs, positions = (count.new_empty((batch * n, nodes)) for n in (1, rows, rows))
     with launch.on_device(tokens):
         place_kernel[(batch,)](
-            live, inputs, positions, tokens, tokens.stride(), depth, depth.stride(),
-            last.contiguous(), count.contiguous(), nodes, rows, length, vocabulary,
-        )  # fmt: skip
+            live,
+            inputs,
+            positions,
+            tokens,
+            tokens.stride(),
+            depth,
+            depth.stride(),
+            last.contiguous(),
+            count.contiguous(),
+            nodes,
+            rows,
+            length,
+            vocabulary,
+        )
     return live, inputs, positions
 
 
 @triton.jit(do_not_specialize=["batch", "nodes", "rows", "length"])
 def commit_kernel(
-    tokens: tensor, path: tensor, count: tensor, last: tensor, root: tensor, steps: tensor,
-    relaxed: tensor, status: tensor, packed: tensor,
-    batch: tensor, nodes: tensor, rows: tensor, length: tensor,
-) -> None:  # fmt: skip
-    request, index = tl.program_id(0).to(tl.int64), tl.arange(0, _NODES)
-    before, size = tl.load(count + request), tl.full((), batch, tl.int64) * nodes
+    tokens: tensor,
+    path: tensor,
+    count: tensor,
+    last: tensor,
+    root: tensor,
+    steps: tensor,
+    relaxed: tensor,
+    status: tensor,
+    packed: tensor,
+    batch: tensor,
+    nodes: tensor,
+    rows: tensor,
+    length: tensor,
+) -> None:
+    request = tl.program_id(0).to(tl.int64)
+    index = tl.arange(0, _NODES)
+    before = tl.load(count + request)
+    size = tl.full((), batch, tl.int64) * nodes
     tl.debug_barrier()  # every thread branches on the old count
     if (before >= 0) & (before < length):
         fields = packed + 2 * size + request
         taken = tl.minimum(tl.minimum(tl.maximum(tl.load(fields), 0), nodes), length - before)
-        fault, new = tl.load(fields + 2 * batch), index < taken
-        emitted, at = packed + request * nodes + index, request * length + before + index
+        fault = tl.load(fields + 2 * batch)
+        new = index < taken
+        emitted = packed + request * nodes + index
+        at = request * length + before + index
         token = tl.load(emitted, new, other=0)
         tl.store(tokens + at, token, new)
         tl.store(path + at, tl.load(emitted + size, new, other=0), new)
@@ -79,6 +115,7 @@ def commit_kernel(
 def commit(progress: Progress, packed: Tensor, nodes: int) -> None:
     if not all(x.is_contiguous() for x in progress):
         raise ValueError("the tensors of progress must be contiguous")
-    (batch, length), rows = progress.tokens.shape, progress.root.shape[1]
+    batch, length = progress.tokens.shape
+    rows = progress.root.shape[1]
     with launch.on_device(packed):
         commit_kernel[(batch,)](*progress, packed, batch, nodes, rows, length)

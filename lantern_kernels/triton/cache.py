@@ -13,12 +13,23 @@ from .slots import locate, slot_arguments, slot_of
 
 @triton.jit(do_not_specialize=["prefix", "page_count", "count"])
 def compact_kernel(
-    cache: tensor, sizes: tl.tuple, strides: tl.tuple,
-    nodes: tensor, node_strides: tl.tuple, count: tensor,
-    pages: tensor, page_strides: tl.tuple, page_count: tensor,
-    prefixes: tensor, prefix_stride: tensor, prefix: tensor,
-    DIMS: constexpr, PAGE: constexpr, NODES: constexpr, COLUMNS: constexpr,
-) -> None:  # fmt: skip
+    cache: tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    nodes: tensor,
+    node_strides: tl.tuple,
+    count: tensor,
+    pages: tensor,
+    page_strides: tl.tuple,
+    page_count: tensor,
+    prefixes: tensor,
+    prefix_stride: tensor,
+    prefix: tensor,
+    DIMS: constexpr,
+    PAGE: constexpr,
+    NODES: constexpr,
+    COLUMNS: constexpr,
+) -> None:
     """`sizes` is [...,B,H,S,D], whether or not the cache has pages in place of B and S."""
     rest = tl.program_id(0).to(tl.int64)
     request = rest // sizes[DIMS - 3] % sizes[DIMS - 4]
@@ -40,7 +51,8 @@ def compact_kernel(
         page, entry, moves = locate(table, root + index, moves, PAGE)
         target = page * strides[DIMS - 4] + entry * strides[DIMS - 2]
     else:
-        source, target = (root + node) * strides[DIMS - 2], (root + index) * strides[DIMS - 2]
+        source = (root + node) * strides[DIMS - 2]
+        target = (root + index) * strides[DIMS - 2]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     cache += columns.to(tl.int64)[None, :] * strides[DIMS - 1]
     wanted = moves[:, None] & (columns < sizes[DIMS - 1])[None, :]
@@ -52,13 +64,24 @@ def compact_kernel(
 def compact_cache(cache: Tensor, nodes: Tensor, prefix: int | Tensor, pages: Tensor | None) -> None:
     if cache.numel() == 0 or nodes.numel() == 0:
         return
-    (batch, count), (*layers, page_count, heads, slots, width) = nodes.shape, cache.shape
+    batch, count = nodes.shape
+    *layers, page_count, heads, slots, width = cache.shape
     page, slots = (0, slots) if pages is None else (slots, slots * pages.shape[1])
     size = triton.next_power_of_2(count)
     columns = min(triton.next_power_of_2(width), 4096 // size)
     with launch.on_device(cache):
         compact_kernel[math.prod(layers) * batch * heads, triton.cdiv(width, columns)](
-            cache, (*layers, batch, heads, slots, width), cache.stride(),
-            nodes, nodes.stride(), count, *launch.strided(pages, 2), page_count,
-            *slot_arguments(prefix), cache.ndim, page, size, columns,
-        )  # fmt: skip
+            cache,
+            (*layers, batch, heads, slots, width),
+            cache.stride(),
+            nodes,
+            nodes.stride(),
+            count,
+            *launch.strided(pages, 2),
+            page_count,
+            *slot_arguments(prefix),
+            cache.ndim,
+            page,
+            size,
+            columns,
+        )

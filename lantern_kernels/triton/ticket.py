@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-_TAG, _COUNT = constexpr(0x7FB5C3A96E1D8400), constexpr(511)
+_TAG = constexpr(0x7FB5C3A96E1D8400)
+_COUNT = constexpr(511)
 
 
 @triton.jit

@@ -23,10 +23,16 @@ def climb(up: tensor, values: tensor, ROUNDS: constexpr) -> tuple:
 
 @triton.jit
 def tree_kernel(
-    depths: tensor, ancestors: tensor, parents: tensor, strides: tl.tuple, nodes: tensor,
-    WORDS: constexpr, ROUNDS: constexpr,
-) -> None:  # fmt: skip
-    request, index = tl.program_id(0).to(tl.int64), tl.arange(0, 1 << ROUNDS)
+    depths: tensor,
+    ancestors: tensor,
+    parents: tensor,
+    strides: tl.tuple,
+    nodes: tensor,
+    WORDS: constexpr,
+    ROUNDS: constexpr,
+) -> None:
+    request = tl.program_id(0).to(tl.int64)
+    index = tl.arange(0, 1 << ROUNDS)
     real = index < nodes
     at = parents + request * strides[0] + index.to(tl.int64) * strides[1]
     parent = tl.load(at, real, other=-1)
@@ -53,7 +59,13 @@ def build_tree(parents: Tensor) -> tuple[Tensor, Tensor]:
     ancestors = parents.new_empty((batch, nodes, words), dtype=torch.int32)
     with launch.on_device(parents):
         tree_kernel[(batch,)](
-            depth, ancestors, parents, parents.stride(), nodes, words, rounds(nodes),
+            depth,
+            ancestors,
+            parents,
+            parents.stride(),
+            nodes,
+            words,
+            rounds(nodes),
             num_warps=1 if nodes <= 64 else 8,  # within one warp, a gather needs no barrier
-        )  # fmt: skip
+        )
     return depth, ancestors

@@ -129,7 +129,8 @@ def test_a_run_that_wrote_nothing_starts_again(command, lantern, monkeypatch):
 def test_but_not_while_it_is_running(command, lantern, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("RANK", "1"), patch.setenv("WORLD_SIZE", "2")
-        running = RunFolder("out", "generate", []).claim({})
+        other = {"family": "LlamaGen", "draft": "none", "rule": "exact"}
+        running = RunFolder("out", "generate", []).claim(other)
         running.__enter__()
     assert "different run" in lantern(*command, fails=True)
     running.__exit__(None, None, None)
@@ -199,3 +200,11 @@ def test_another_commands_folder_is_never_taken(command, lantern, tmp_path):
         assert f"command is {first[0]} there" in lantern(*second, fails=True)
         assert (tmp_path / "out/run.json").read_bytes() == before
         shutil.rmtree("out")
+
+
+@pytest.mark.parametrize("key", ["family", "draft", "rule", "batch_size", "per_prompt"])
+def test_a_damaged_record_is_refused_by_its_key(key, command, lantern):
+    lantern(*command)
+    Path("out/run.json").write_text(json.dumps(recorded() | {key: ["edited"]}))
+    assert f"has no valid {key}" in lantern(*command, fails=True)
+    assert len(records(Path("out"))) == 2

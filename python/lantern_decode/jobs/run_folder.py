@@ -54,6 +54,15 @@ def _as_stored(settings: Settings) -> Settings:
     return json.loads(json.dumps(settings))
 
 
+def _damaged_key(stored: Settings) -> str | None:
+    """Among those that a job uses before it compares them, one that no release would write."""
+    kinds: dict[str, Any] = {"family": str, "batch_size": int | None, "per_prompt": int | None}
+    if stored.get("command") == "generate":
+        kinds["draft"] = str
+        kinds["rule"] = object if stored.get("draft") == "none" else str
+    return next((key for key, kind in kinds.items() if not isinstance(stored.get(key), kind)), None)
+
+
 class RunFolder:
     """Reading and checking change nothing. Only `claim` writes.
 
@@ -96,7 +105,11 @@ class RunFolder:
             found = runs.written(self.path, ("*", "*/*"))
             if shared or any(path != record and path.is_file() for path in found):
                 self._compare(stored, {"command": self.command})
-        return stored if output or shared else {}
+        if not (output or shared):
+            return {}
+        if key := _damaged_key(stored):
+            raise BadValue(f"{record} has no valid {key}; restore the file, or {_ADVICE}")
+        return stored
 
     def _compare(self, theirs: Settings, ours: Settings) -> None:
         theirs = _as_stored(theirs)

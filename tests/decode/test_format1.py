@@ -5,12 +5,13 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from support.commands import records
+from support.commands import records, saved_model
 
 OLD = Path(__file__).parents[1] / "data/format1"
 MODEL = ["--model", "gpt.pt", "--vq", "vq.pt", "--grid", 4, "--heads", 2, "--device", "cpu"]
@@ -36,6 +37,13 @@ def table(folder):
     return list(csv.DictReader(Path(folder, "sweep.csv").read_text().splitlines()))
 
 
+def halfway(tokens):
+    """bool [H,W,3]: levels so near a half that a CPU's order of sums decides their rounding."""
+    vq = saved_model(OLD, device="cpu").vq.double()
+    pixels = vq.decode(torch.tensor(tokens).view(1, 4, 4))[0].permute(1, 2, 0)
+    return (((pixels + 1) * 127.5 % 1 - 0.5).abs() < 1e-4).numpy()
+
+
 @pytest.mark.parametrize("name", GENERATE)
 def test_generate_resumes_with_its_draft_and_gives_the_same_images(name, lantern):
     results = Path(name, "results.jsonl")
@@ -46,7 +54,8 @@ def test_generate_resumes_with_its_draft_and_gives_the_same_images(name, lantern
     for ours, theirs in zip(records(name), records(OLD / name), strict=True):
         assert theirs.items() <= ours.items()
     with Image.open(f"{name}/00002.png") as ours, Image.open(OLD / name / "00002.png") as theirs:
-        assert ours.tobytes() == theirs.tobytes()
+        differences = np.asarray(ours, int) - np.asarray(theirs, int)
+    assert (abs(differences) <= halfway(records(name)[2]["tokens"])).all()
     assert json.loads(Path(name, "run.json").read_text())["format"] == 3
     assert "warning" not in lantern(*generate(name))
 

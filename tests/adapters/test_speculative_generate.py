@@ -323,9 +323,12 @@ def test_the_first_use_audits_the_model(fault, monkeypatch):
         speculate(model, inputs=IDS[:1], max_new_tokens=8)
 
 
-def test_real_weights(hub):
-    name = hub("HuggingFaceTB/SmolLM2-135M-Instruct")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def test_real_weights():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"the hub did not serve {name}: {error}")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     questions = ["What is the capital of France? Answer in one word.", "Count to ten."]
     chats = [[{"role": "user", "content": question}] for question in questions]

@@ -13,7 +13,7 @@ import lantern_decode as ld
 from lantern_decode import jobs
 from lantern_decode.io import checkpoints, images
 from lantern_decode.jobs import image_folder, layouts
-from support.commands import records, saved_model
+from support.commands import SMALL_T5, records, saved_model
 from support.faulty import overflowing
 from support.models import llamagen, save
 
@@ -204,16 +204,17 @@ def test_a_faulted_image_is_reported_and_the_others_finish(failing, tmp_path):
 
 def test_a_negative_prompt(hub, lantern, failing, tmp_path):
     flags = [*save(llamagen(caption=(8, 512)), tmp_path), "--prompt", "a fox", "--nodes", 1]
-    flags += ["--text-encoder", hub("google/flan-t5-small"), "--out", tmp_path / "out"]
+    encoder = hub(*SMALL_T5)
+    flags += ["--text-encoder", encoder, "--out", tmp_path / "out"]
     lantern("generate", *flags, "--negative-prompt", "blur")
-    model = saved_model(tmp_path, text_encoder="google/flan-t5-small")
+    model = saved_model(tmp_path, text_encoder=encoder)
     requests = [ld.Request("a fox", seed=0, negative_prompt=text) for text in ("blur", None)]
     steered, usual = ld.Decoder(model, nodes=1).generate(requests, batch_size=1)
     assert records(tmp_path / "out")[0]["tokens"] == steered.tokens != usual.tokens
     assert "run: negative_prompt is blur" in failing("generate", *flags)
     # The same encoder under another name is no difference.
     flags += ["--negative-prompt", "blur", "--text-encoder"]
-    assert "0 new" in lantern("generate", *flags, checkpoints.locate("google/flan-t5-small"))
+    assert "0 new" in lantern("generate", *flags, checkpoints.locate(encoder))
 
 
 def test_ones_own_drafter_and_rule_come_only_from_the_command_line(command, lantern, tmp_path):

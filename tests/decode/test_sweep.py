@@ -11,7 +11,7 @@ import lantern_decode as ld
 from lantern_decode.engine.memory import batch_shows
 from lantern_decode.evaluation import timing
 from support import encoders
-from support.commands import saved_model
+from support.commands import SMALL_T5, saved_model
 from support.models import llamagen, save
 
 EXAMPLES = Path(__file__).parents[2] / "python/examples"
@@ -141,7 +141,7 @@ def test_captions_and_reference_images(features, clip, hub, lantern, failing, no
     flags = [*save(llamagen(caption=(8, 512)), tmp_path), "--features", features, "--clip", clip]
     flags += ["--reference", tmp_path / "real", "--prompt", "a bee", "a cab", "--count", 4]
     flags += ["--draft", "none", "--out", tmp_path / "out"]
-    flags += ["--text-encoder", hub("google/flan-t5-small")]
+    flags += ["--text-encoder", hub(*SMALL_T5)]
     assert "CLIP score" in lantern("sweep", *flags)
     assert all(0 <= float(row["clip_score"]) <= 100 for row in rows(tmp_path / "out"))
     Image.new("L", (20, 9), 7).save(tmp_path / "real/0.png")

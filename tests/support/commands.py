@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+SMALL_T5 = ("google/flan-t5-small", "google-t5/t5-small")  # each 512 wide
+
 
 def records(folder):
     """The lines of a run's results.jsonl."""
@@ -23,15 +25,18 @@ def saved_model(folder, **options):
 
 @pytest.fixture(scope="session")
 def hub():
-    """Returns a hub model's name once its files are here, and skips if they cannot be had."""
+    """Returns the first of some hub models whose files can be had, and skips if none can."""
     from lantern_decode.io.checkpoints import locate
 
-    def fetch(name):
-        try:
-            locate(name)
-        except FileNotFoundError as error:
-            pytest.skip(str(error))
-        return name
+    def fetch(*names):
+        reasons = []
+        for name in names:
+            try:
+                locate(name)
+                return name
+            except FileNotFoundError as error:
+                reasons.append(str(error))
+        pytest.skip(" ".join(reasons))
 
     return fetch
 
